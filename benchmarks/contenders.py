@@ -8,8 +8,9 @@ from typing import NamedTuple
 import tomlkit
 
 from benchmarks.timing import Failure
-from gpu_runtime.cdi.apply import apply_edits
 from gpu_runtime.cdi.registry import load_registry, resolve
+from gpu_runtime.oci.apply import apply_edits, sort_mounts
+from gpu_runtime.oci.container import Container
 from gpu_runtime.oci.editor import RECORD, Editor
 from tests.harness.launchers import install_launcher
 from tests.harness.runtimes import SYSTEM_PATH
@@ -66,7 +67,8 @@ def _cdi_edits(launcher, gpus):
 
     def prepare(spec):
         editor = Editor(spec)
-        apply_edits(editor, edits, can_mknod=True)
+        apply_edits(editor, edits, Container("", started_by_real_root=True))
+        sort_mounts(editor)
         editor.finish()
         del spec[RECORD]
 

@@ -7,7 +7,7 @@ import resource
 import pytest
 
 from gpu_runtime.base import limits
-from gpu_runtime.container import library_dirs
+from gpu_runtime.container.linker import library_dirs
 from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.plan.image import Image

@@ -17,10 +17,12 @@ import sys
 import traceback
 from pathlib import Path
 
-from gpu_runtime import container, flows
-from gpu_runtime.cli import hook, nvidia, wrapper
-from gpu_runtime.cli.nvidia import main as nvidia_main
+from gpu_runtime import container
+from gpu_runtime import nvidia_compat as nvidia
+from gpu_runtime import start as flows
+from gpu_runtime.cli import hook, wrapper
 from gpu_runtime.linux import syscalls
+from gpu_runtime.nvidia_compat import main as nvidia_main
 from tests.harness import PATIENCE_SECONDS, kernel
 from tests.harness.images import LIBRARY_DIRECTORY
 

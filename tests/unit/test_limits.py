@@ -8,26 +8,29 @@ import tracemalloc
 
 import pytest
 
-from gpu_runtime.base import documents, fastjson, limits
+from gpu_runtime.base import fastjson, limits
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.cdi.apply import apply_edits
+from gpu_runtime.cdi.edits import from_cdi
 from gpu_runtime.cdi.read import read_spec
 from gpu_runtime.cdi.schema import check_spec
+from gpu_runtime.config import documents
+from gpu_runtime.config.load import read_config
+from gpu_runtime.config.parse import parse_config
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.container.inspect import inspect_image
-from gpu_runtime.container.library_dirs import library_volumes, make_soname_links
+from gpu_runtime.container.linker.library_dirs import library_volumes, make_soname_links
 from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.oci import spec as specs
+from gpu_runtime.oci.apply import apply_edits, sort_mounts
 from gpu_runtime.oci.bundle import load_bundle
 from gpu_runtime.oci.cmdline import parse_call
+from gpu_runtime.oci.container import Container
 from gpu_runtime.oci.editor import RECORD, Editor, take_back
 from gpu_runtime.plan.image import Image, Volume
 from gpu_runtime.request.ids import parse_ids, split_list
 from gpu_runtime.request.model import Requirement
 from gpu_runtime.request.requirements import Facts, read_requirements, satisfying_alternative
-from gpu_runtime.settings.load import read_config
-from gpu_runtime.settings.model import Settings
-from gpu_runtime.settings.parse import parse_config
 from tests.harness import REPOSITORY
 
 
@@ -95,12 +98,12 @@ READERS = {
     ),
     "config.json's env": (
         limits.SPEC_LIST_ITEMS,
-        lambda _, size: specs.read_asker({"process": {"env": ["A=1"] * size}}),
+        lambda _, size: specs.read_request_input({"process": {"env": ["A=1"] * size}}),
         "items",
     ),
     "config.json's mounts": (
         limits.SPEC_LIST_ITEMS,
-        lambda _, size: specs.read_asker({"mounts": [{}] * size}),
+        lambda _, size: specs.read_request_input({"mounts": [{}] * size}),
         "items",
     ),
     "a CDI spec's size": (
@@ -266,9 +269,9 @@ CDI_ITEMS = {
 
 def edit_and_take_back(spec, edits):
     editor = Editor(spec)
-    apply_edits(
-        editor, [("spec", check_spec(cdi_spec(edits))["devices"][0]["containerEdits"])], can_mknod=True
-    )
+    entry = check_spec(cdi_spec(edits))["devices"][0]["containerEdits"]
+    apply_edits(editor, from_cdi(entry, "spec"), Container("", started_by_real_root=True))
+    sort_mounts(editor)
     editor.finish()
     assert take_back(spec)
 

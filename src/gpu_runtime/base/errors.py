@@ -1,19 +1,56 @@
-"""The one error that users are meant to see."""
+"""Refusal, the one error that users are meant to see, and helpers for wording one."""
 
 from __future__ import annotations
 
+# The parts of the product that can refuse. The first seven are the steps of a start, in order.
+STEPS = (
+    "configuration",  # reading our settings, or a service's
+    "request",  # reading the bundle and what it asks for
+    "node",  # finding the driver and the GPUs
+    "devices",  # matching the request's ids to this node's GPUs
+    "requirements",  # checking the image's NVIDIA_REQUIRE_*
+    "plan",  # inspecting the image, and deciding on nodes, files and CDI devices
+    "apply",  # changing the bundle, the rootfs or a live container
+    "runtime",  # finding and running runc
+    "command",  # a command line, or a file that it names
+    "cdi",  # writing a CDI spec
+    "install",  # launchers and engines' files
+    "kubernetes",  # the kubelet, the API server and claims
+    "internal",  # a fault of our own
+)
+
 
 class Refusal(Exception):
-    """Says what was asked, what is there and what to do. Commands print it and exit 1."""
+    """Something that we will not or cannot do. Commands print it and exit 1.
+
+    People read `cause` and `cure`. Programs read `code` and `step`, and never the words.
+
+    - `cause` says what was asked and what is there, as a clause with no full stop.
+    - `cure` says what to do, in whole sentences.
+    - `code` is stable, and has the form STEP.WHAT, as in `node.libraries-mismatch`.
+    """
+
+    def __init__(self, cause: str, *, cure: str = "", code: str = "") -> None:
+        super().__init__(f"{cause}. {cure}".rstrip() if code else cause)  # TRANSITIONAL: no code
+        self.cause, self.cure, self.code = cause, cure, code
+
+    @property
+    def step(self) -> str:
+        """The member of STEPS that refused."""
+        return self.code.partition(".")[0]
+
+    def fields(self) -> dict[str, str]:
+        """Gives what a program can read of it, for JSON."""
+        return {"code": self.code, "step": self.step, "cause": self.cause, "cure": self.cure}
 
 
-def shown(text: str, limit: int = 80) -> str:
-    """Quotes text from an image, so that it can neither flood a message nor steer a terminal."""
+def quoted(text: str, limit: int = 80) -> str:
+    """Quotes text from an image or a user, so that it can neither flood a message nor steer a terminal."""
     return ascii(text if len(text) <= limit else text[:limit] + "...")
 
 
 def reason(error: BaseException) -> str:
-    """An exception in words, without Python's `[Errno 2]` dressing."""
+    """Puts an exception into words, without Python's `[Errno 2]` dressing."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if isinstance(error.filename, str) else error.strerror
     return str(error) or type(error).__name__

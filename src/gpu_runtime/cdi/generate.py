@@ -1,117 +1,102 @@
-"""Our CDI spec: the Plan for all capabilities, since a static file cannot see the container."""
+"""Makes our CDI specs. Each holds the Plan for every capability, since a static file cannot see the container."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
 
+from gpu_runtime.cdi.edits import to_cdi
 from gpu_runtime.cdi.schema import VERSIONS
-from gpu_runtime.node.load import Scope
-from gpu_runtime.node.model import Node
-from gpu_runtime.plan.devices import grant_devices, is_alias, plan_groups
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.node.model import Accelerator, Node, accelerators_of
+from gpu_runtime.plan.devices import accelerator_devices, is_alias, plan_groups
+from gpu_runtime.plan.edits import Edits, Hook, MountEdit, edits_of, node_edit
 from gpu_runtime.plan.image import Image
 from gpu_runtime.plan.make import make_plan
-from gpu_runtime.plan.model import Device, Grant
-from gpu_runtime.request.model import Request
-from gpu_runtime.settings.model import Settings
+from gpu_runtime.plan.model import Device, Variable
+from gpu_runtime.request.read import request_for_everything
 
 KIND = "nvidia.com/gpu"
 # The lowest that allows a name such as "0", and the highest that Podman 4.3 reads.
 DEFAULT_VERSION = "0.5.0"
-SCOPE = Scope(mig=True, drm=True, modules=("nvidia-uvm", "nvidia-modeset"))
+_FIRST_VERSION_WITH_GROUPS = "0.7.0"
 
-# Without it the wrapper would add an image's "all" to the one device that the engine was asked for.
-_VOID = "NVIDIA_VISIBLE_DEVICES=void"
+_NO_FURTHER_GPUS = Edits(
+    env=(Variable("NVIDIA_VISIBLE_DEVICES", "void", "keeps the wrapper from adding the image's `all`"),)
+)
 
 Document = dict[str, Any]
 
 
-def full_request(settings: Settings) -> Request:
-    return Request("CDI", (), frozenset(settings.allowed_capabilities))
-
-
-def named_grants(node: Node) -> dict[str, list[Grant]]:
-    """The devices of the general spec."""
-    grants = [Grant("", gpu, mig) for gpu in node.gpus if not gpu.fault for mig in (None, *gpu.mig_devices)]
-    by_name = {each.name: [each] for each in grants} | {
-        each.uuid: [each] for each in grants if "/" not in each.uuid
-    }
-    return by_name | {"all": grants, "none": []}
-
-
-def grants_devices(node: Node, settings: Settings, grants: list[Grant]) -> tuple[Device, ...]:
-    found = (device for grant in grants for device in grant_devices(full_request(settings), node, grant))
-    return tuple({device.node.path: device for device in found if not is_alias(device)}.values())
+def general_devices(node: Node) -> dict[str, list[Accelerator]]:
+    """Gives the devices of the general spec: each working accelerator by index and by UUID, `all` and `none`."""
+    working = accelerators_of([gpu for gpu in node.gpus if not gpu.fault])
+    by_index = {accelerator.name: [accelerator] for accelerator in working}
+    # CDI allows no slash in a name, and an old driver's MIG UUIDs have two.
+    by_uuid = {accelerator.uuid: [accelerator] for accelerator in working if "/" not in accelerator.uuid}
+    return by_index | by_uuid | {"all": working, "none": []}
 
 
 def make_spec(
     node: Node,
     settings: Settings,
-    devices: dict[str, list[Grant]],
+    devices: Mapping[str, list[Accelerator]],
     hook_command: list[str],
     *,
     kind: str = KIND,
     version: str = DEFAULT_VERSION,
+    extra: Mapping[str, Edits] | None = None,
 ) -> Document:
+    """Makes a spec in which each name of `devices` stands for those accelerators, and all share the driver.
+
+    `extra` has further edits for some of the names, such as those of a claim's configuration.
+    """
+    request = request_for_everything("CDI", settings)
+    with_groups = settings.device_groups and VERSIONS.index(version) >= VERSIONS.index(
+        _FIRST_VERSION_WITH_GROUPS
+    )
+
     # Sockets come and go, and a missing source would fail every container. The hook mounts those.
-    plan = make_plan(full_request(settings), node._replace(services=()), Image(), settings)
-    with_groups = settings.device_groups and VERSIONS.index(version) >= VERSIONS.index("0.7.0")
-    tmpfs = {
-        "hostPath": "tmpfs",
-        "containerPath": plan.driver_dir.path,
-        "type": "tmpfs",
-        "options": ["nosuid", "nodev", "mode=755", "size=1m"],
-    }
-    binds = [
-        {
-            "hostPath": each.source,
-            "containerPath": each.destination,
-            "type": "bind",
-            "options": [*each.options, "bind"],
-        }
-        for each in plan.driver_dir.mounts
-    ]
-    hook = {
-        "hookName": "createRuntime",
-        "path": hook_command[0],
-        "args": hook_command,
-        "env": ["LC_ALL=C.UTF-8"],
-    }
-    return {
-        "cdiVersion": version,
-        "kind": kind,
-        "devices": [
-            # CDI allows no device without edits.
-            {
-                "name": name,
-                "containerEdits": _node_edits(grants_devices(node, settings, grants), with_groups)
-                or {"env": [_VOID]},
-            }
-            for name, grants in devices.items()
-        ],
-        "containerEdits": {
-            "env": [_VOID],
-            **_node_edits(plan.devices, with_groups),
-            "mounts": [tmpfs, *binds],
-            "hooks": [hook],
-        },
-    }
+    plan = make_plan(request, (), node._replace(services=()), Image(), settings)
+    tmpfs = MountEdit("tmpfs", plan.driver_dir.path, "tmpfs", ("nosuid", "nodev", "mode=755", "size=1m"))
+    hook = Hook("createRuntime", hook_command[0], tuple(hook_command), ("LC_ALL=C.UTF-8",))
+    common = _NO_FURTHER_GPUS.append(
+        node_edits(plan.devices, with_groups=with_groups),
+        Edits(mounts=edits_of(plan, tmpfs, ()).mounts, hooks=(hook,)),
+    )
+
+    own = {}
+    for name, accelerators in devices.items():
+        found = (device for one in accelerators for device in accelerator_devices(request, node, one))
+        edits = node_edits(found, with_groups=with_groups).append((extra or {}).get(name, Edits()))
+        own[name] = edits if any(edits) else _NO_FURTHER_GPUS  # CDI allows no device without edits
+    return spec_of(kind, own, common, version)
 
 
-def _node_edits(devices: tuple[Device, ...], with_groups: bool) -> Document:
-    nodes = []
-    for node in (each.node for each in devices):
-        entry: Document = {
-            "path": node.path,
-            **({"hostPath": node.source} if node.source != node.path else {}),
-        }
-        entry |= {"type": "c", "major": node.major, "minor": node.minor, "fileMode": node.mode}
-        # With no owner given, the engine gives the node to the container's user, who then needs no group.
-        nodes.append(entry | ({"gid": node.gid} if with_groups and node.gid else {}))
-    groups = list(plan_groups(devices)) if with_groups else []
-    return {name: value for name, value in (("deviceNodes", nodes), ("additionalGids", groups)) if value}
+def node_edits(devices: Iterable[Device], *, with_groups: bool = False) -> Edits:
+    """Gives the edits for some of the driver's nodes, as a CDI spec should have them.
+
+    They have no owner, so the engine gives each to the container's user, who then needs no group. The
+    /dev/dri/by-path aliases are left to the hook, which can see whether a volume is in their way.
+    """
+    unique = tuple({device.node.path: device for device in devices if not is_alias(device)}.values())
+    nodes = (
+        node_edit(device)._replace(uid=None, gid=(device.node.gid or None) if with_groups else None)
+        for device in unique
+    )
+    return Edits(nodes=tuple(nodes), groups=plan_groups(unique) if with_groups else ())
+
+
+def spec_of(
+    kind: str, devices: Mapping[str, Edits], common: Edits | None = None, version: str = DEFAULT_VERSION
+) -> Document:
+    """Spells a whole spec. `common` comes with any of its devices."""
+    entries = [{"name": name, "containerEdits": to_cdi(edits)} for name, edits in devices.items()]
+    spec: Document = {"cdiVersion": version, "kind": kind, "devices": entries}
+    return spec | ({"containerEdits": to_cdi(common)} if common else {})
 
 
 class _Dumper(yaml.SafeDumper):
@@ -127,6 +112,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def encode_spec(spec: Document, encoding: str) -> bytes:
+    """Gives the bytes of a spec's file. `encoding` is json or yaml."""
     if encoding == "json":
         return json.dumps(spec, indent=2).encode() + b"\n"
     return yaml.dump(spec, Dumper=_Dumper, sort_keys=False, width=1000).encode()

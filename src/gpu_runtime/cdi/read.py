@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpu_runtime.base import documents, fastjson, limits
+from gpu_runtime.base import fastjson, limits
 from gpu_runtime.base.errors import reason
 from gpu_runtime.cdi.schema import check_spec
+from gpu_runtime.config import documents
 from gpu_runtime.linux.files import read_bytes
 
 

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import os
 
-from gpu_runtime.base.errors import Refusal, shown
+from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.values import NamedTuple
-from gpu_runtime.linux import cache
+from gpu_runtime.cdi.edits import from_cdi
+from gpu_runtime.linux import cache, files
 from gpu_runtime.linux.files import list_names
+from gpu_runtime.plan.edits import Edits
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    Edits = dict[str, Any]
 
 _MOST_LISTED = 12
 
 
 class Definition(NamedTuple):
     path: str
-    common: Edits
+    common: dict[str, Any]
     """The edits that come with any device of this file."""
-    own: Edits
+    own: dict[str, Any]
 
 
 class Registry(NamedTuple):
@@ -76,7 +76,7 @@ def load_registry(directories: tuple[str, ...], state_dir: str = "") -> Registry
 
 def _parsed(path: str, known: tuple[Any, Any, str] | None) -> tuple[Any, Any, str]:
     """The file's stamp, its spec, and what is wrong with it."""
-    stamp = cache.stamp(path)
+    stamp = files.stamp(path)
     if known and known[0] == stamp:
         return known
     from gpu_runtime.cdi.read import read_spec
@@ -87,23 +87,23 @@ def _parsed(path: str, known: tuple[Any, Any, str] | None) -> tuple[Any, Any, st
         return stamp, None, str(error)
 
 
-def resolve(registry: Registry, names: tuple[str, ...]) -> list[tuple[str, Edits]]:
-    """The edits in the order in which they apply, each with its file. One unknown name fails them all."""
-    edits = []
-    used = set()
+def resolve(registry: Registry, names: tuple[str, ...]) -> Edits:
+    """Gives the edits of the named devices. A file's common edits come once, before its first device's."""
+    parts = []
+    used_files = set()
     for name in names:
         definition = registry.devices.get(name)
         if definition is None:
             raise _unresolved(registry, name)
-        if definition.path not in used:
-            used.add(definition.path)
-            edits.append((definition.path, definition.common))
-        edits.append((definition.path, definition.own))
-    return edits
+        if definition.path not in used_files:
+            used_files.add(definition.path)
+            parts.append(from_cdi(definition.common, definition.path))
+        parts.append(from_cdi(definition.own, definition.path))
+    return Edits().append(*parts)
 
 
 def _unresolved(registry: Registry, name: str) -> Refusal:
-    asked = f"the container asks for the CDI device {shown(name, 200)}"
+    asked = f"the container asks for the CDI device {quoted(name, 200)}"
     kind, equals, _ = name.partition("=")
     if not equals or "/" not in kind:
         return Refusal(

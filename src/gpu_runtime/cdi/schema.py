@@ -6,7 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from gpu_runtime.base import limits
-from gpu_runtime.base.errors import shown
+from gpu_runtime.base.errors import quoted
 
 VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
 HOOK_NAMES = ("prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop")
@@ -71,13 +71,13 @@ def check_spec(document: Any) -> dict[str, Any]:
     """The spec without its empty fields. Raises ValueError, naming the field and the rule."""
     version = document.get("cdiVersion") if isinstance(document, dict) else None
     if not isinstance(version, str) or version.removeprefix("v") not in VERSIONS:
-        given = "missing" if version is None else shown(str(version))
+        given = "missing" if version is None else quoted(str(version))
         raise ValueError(f"cdiVersion is {given}, but must be one of {', '.join(VERSIONS)}")
     version = version.removeprefix("v")
     spec: dict[str, Any] = _check(document, _SPEC, "", version)
 
     if not _KIND.fullmatch(spec["kind"]):
-        raise ValueError(f"kind is {shown(spec['kind'])}, but must have the form vendor.com/class")
+        raise ValueError(f"kind is {quoted(spec['kind'])}, but must have the form vendor.com/class")
     if "." in spec["kind"].partition("/")[2]:
         _need("0.6.0", version, "a dot in the class")
     seen = set()
@@ -85,7 +85,7 @@ def check_spec(document: Any) -> dict[str, Any]:
         name = device["name"]
         if not _DEVICE_NAME.fullmatch(name):
             raise ValueError(
-                f"the device name {shown(name)} may hold only letters, digits and, inside it, _ - . :"
+                f"the device name {quoted(name)} may hold only letters, digits and, inside it, _ - . :"
             )
         if name[0].isdigit():
             _need("0.5.0", version, f"the device name {name}, which starts with a digit,")
@@ -139,7 +139,7 @@ def _check_table(value: Any, fields: dict[str, Field], where: str, version: str)
         name = names.get(str(given).lower())
         if name is None:
             raise ValueError(
-                f"there is no field {shown(prefix + str(given))} in CDI {VERSIONS[-1]} or earlier"
+                f"there is no field {quoted(prefix + str(given))} in CDI {VERSIONS[-1]} or earlier"
             )
         if inner is None or inner in ("", [], {}):
             continue
@@ -160,10 +160,10 @@ def _check_edits(edits: dict[str, Any]) -> None:
         *(each for hook in edits.get("hooks", ()) for each in hook.get("env", ())),
     ):
         if entry.find("=") < 1:
-            raise ValueError(f"the environment entry {shown(entry)} must have the form NAME=value")
+            raise ValueError(f"the environment entry {quoted(entry)} must have the form NAME=value")
     for node in edits.get("deviceNodes", ()):
         if (access := node.get("permissions", "")) != "none" and access.strip("rwm"):
-            raise ValueError(f"the permissions of {shown(node['path'])} must be letters of rwm, or none")
+            raise ValueError(f"the permissions of {quoted(node['path'])} must be letters of rwm, or none")
     name = edits.get("intelRdt", {}).get("closID", "")
     if name in (".", "..") or "/" in name or "\n" in name:
-        raise ValueError(f"closID is {shown(name)}, but must be a plain file name")
+        raise ValueError(f"closID is {quoted(name)}, but must be a plain file name")

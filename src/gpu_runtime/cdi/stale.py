@@ -11,8 +11,9 @@ from gpu_runtime.base.versions import parse_version
 from gpu_runtime.cdi.generate import KIND
 from gpu_runtime.linux.files import status_of
 from gpu_runtime.node.devices import UVM
-from gpu_runtime.node.model import Node, gpu_path, mig_capabilities
+from gpu_runtime.node.model import Node, accelerators_of
 from gpu_runtime.oci.spec import is_bind
+from gpu_runtime.plan.devices import node_paths
 from gpu_runtime.plan.select import index_by_name
 from gpu_runtime.request.ids import id_key
 
@@ -75,16 +76,12 @@ def _gpu_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
         if key not in by_name:
             yield f"the device {device['name']} no longer exists"
             continue
-        gpu, mig = by_name[key]
-        described.add((gpu.index, mig))
-        caps = {node.devices.capabilities.get(name) for name in mig_capabilities(gpu, mig)} if mig else set()
-        if not {gpu_path(gpu), *caps} <= {
-            entry["path"] for entry in device["containerEdits"].get("deviceNodes", ())
-        }:
+        described.add(by_name[key])
+        paths = {entry["path"] for entry in device["containerEdits"].get("deviceNodes", ())}
+        if not paths.issuperset(node_paths(node, by_name[key])):
             yield f"the device {device['name']} now has other nodes"
     # A spec for some of the devices is left alone, but one that offers `all` must know of every one.
     if described and any(device["name"] == "all" for device in spec["devices"]):
-        for gpu in (each for each in node.gpus if not each.fault):
-            for mig in gpu.mig_devices or (() if gpu.mig_enabled else (None,)):
-                if (gpu.index, mig) not in described:
-                    yield f"it lacks {f'MIG device {gpu.index}:{mig.index}' if mig else f'GPU {gpu.index}'}"
+        for accelerator in accelerators_of(node.gpus):
+            if accelerator.is_usable and not accelerator.gpu.fault and accelerator not in described:
+                yield f"it lacks {accelerator.label}"

@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 from gpu_runtime import __version__
-from gpu_runtime.cli import node_service
-from gpu_runtime.cli.failure import message_of
+from gpu_runtime.base.failure import as_refusal
+from gpu_runtime.kubernetes.common import command as node_service
 from gpu_runtime.kubernetes.device_plugin.options import OPTIONS
 from gpu_runtime.kubernetes.device_plugin.sources import load_config, read_overrides
 
@@ -58,4 +58,4 @@ def main() -> None:
         overrides = read_overrides(node_service.given_flags(arguments, OPTIONS), os.environ)
         sys.exit(_check(overrides) if arguments.check_config else _serve(overrides))
     except Exception as error:
-        sys.exit(f"{NAME}: {message_of(error)}")
+        sys.exit(f"{NAME}: {as_refusal(error)}")

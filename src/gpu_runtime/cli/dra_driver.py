@@ -7,8 +7,8 @@ import os
 import sys
 
 from gpu_runtime import __version__
-from gpu_runtime.cli import node_service
-from gpu_runtime.cli.failure import message_of
+from gpu_runtime.base.failure import as_refusal
+from gpu_runtime.kubernetes.common import command as node_service
 from gpu_runtime.kubernetes.dra.config import Config
 from gpu_runtime.kubernetes.dra.options import OPTIONS, read_config
 
@@ -31,7 +31,7 @@ def _serve(config: Config) -> None:
     from gpu_runtime.kubernetes.dra.driver import Driver
     from gpu_runtime.kubernetes.dra.metrics import Metrics
 
-    driver = Driver(config, message_of)
+    driver = Driver(config, lambda error: str(as_refusal(error)))
     node_service.run(driver, config.listen, Metrics(driver))
 
 
@@ -40,4 +40,4 @@ def main() -> None:
     try:
         _serve(read_config(node_service.given_flags(arguments, OPTIONS), os.environ))
     except Exception as error:
-        sys.exit(f"{NAME}: {message_of(error)}")
+        sys.exit(f"{NAME}: {as_refusal(error)}")

@@ -30,7 +30,7 @@ def main() -> None:
 
         hook.run(rest, config, as_nvidia=as_nvidia)
     elif job == "command":
-        from gpu_runtime.cli.nvidia import main as nvidia
+        from gpu_runtime.nvidia_compat import main as nvidia
 
         nvidia.run(rest[0], rest[1], rest[2:], config)
     else:

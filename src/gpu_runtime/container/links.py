@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from gpu_runtime.linux.confined import Directory, Root
-from gpu_runtime.node import catalog
+from gpu_runtime.node.driver import catalog
 from gpu_runtime.plan.image import DRIVER_DIRS, DROP_IN, EGL_PROFILE, Image
 from gpu_runtime.plan.model import Link
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.container.ldconfig import Ldconfig
-from gpu_runtime.container.linker_cache import update_linker_cache
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.container.linker.cache import update_linker_cache
+from gpu_runtime.container.linker.ldconfig import Ldconfig
 from gpu_runtime.container.links import make_links, remove_links
 from gpu_runtime.linux.confined import Root, blame
 from gpu_runtime.plan.image import DROP_IN, Image
 from gpu_runtime.plan.model import Plan
-from gpu_runtime.settings.model import Settings
 
 
 def prepare_rootfs(

@@ -1,31 +1,24 @@
-"""Why a container gets what it gets. It walks the wrapper's own steps, and stops at the one that refuses."""
+"""Why a container gets what it gets. It takes the wrapper's own steps as a dry run, and reports on each."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.flows.decide import scope_of
-from gpu_runtime.flows.edit import Edit, edit_spec
-from gpu_runtime.flows.log import Journal
-from gpu_runtime.flows.wishes import Wishes, read_wishes
-from gpu_runtime.node.load import load_node
-from gpu_runtime.oci import spec as specs
+from gpu_runtime.base.failure import as_refusal
+from gpu_runtime.node.model import Accelerator, Node
 from gpu_runtime.oci.bundle import Bundle
 from gpu_runtime.oci.editor import take_back
 from gpu_runtime.plan.image import LINKER_CACHE
-from gpu_runtime.plan.make import check_requirements, requirement_subjects
-from gpu_runtime.plan.select import select_devices
-from gpu_runtime.request.model import Request
+from gpu_runtime.plan.select import names_of, requirement_subjects
+from gpu_runtime.request.model import Request, Requested
 from gpu_runtime.request.requirements import satisfying_alternative
-from gpu_runtime.settings.load import load_settings
-from gpu_runtime.settings.model import Settings
+from gpu_runtime.start.bundle_edit import SpecEdit, edit_spec
+from gpu_runtime.start.progress import Progress
+from gpu_runtime.start.request import read_bundle_request
 
 Row = dict[str, Any]
-_CDI = "a CDI device"
 
 
 @dataclass
@@ -49,7 +42,7 @@ class Explanation:
 
 
 def bundle_of(env: list[str], privileged: bool) -> Bundle:
-    """An ordinary container with this environment, which exists nowhere."""
+    """Makes up the bundle of an ordinary container with this environment. It exists nowhere on disk."""
     process = {"env": env, "capabilities": {"bounding": ["CAP_SYS_ADMIN"] if privileged else []}}
     mounts = [{"destination": "/proc", "type": "proc"}, {"destination": "/dev", "type": "tmpfs"}]
     return Bundle(
@@ -58,111 +51,95 @@ def bundle_of(env: list[str], privileged: bool) -> Bundle:
 
 
 def explain(bundle: Bundle, config: str) -> Explanation:
-    result, journal = Explanation(config or None), Journal("", "explain")
-    result.warnings = journal.warnings
-    step = "request"
+    """Explains a start. After a refusal, the result has what the steps before it found."""
+    progress = Progress("", "explain")
+    result = Explanation(config or None, warnings=progress.warnings)
     try:
         take_back(bundle.spec)
-        try:
-            wishes = read_wishes(config, bundle, journal)
-        except Refusal:
-            step = "configuration"
-            load_settings(config)
-            step = "request"
-            raise
-        result.request = _describe_request(wishes)
-        if wishes.request:
-            for step in _resolve(result, wishes.request, wishes.settings):  # noqa: B007
-                pass
-        step = "plan"
-        before = copy.deepcopy(bundle.spec)
-        _list_edits(result, before, bundle.spec, edit_spec(bundle, wishes, journal.warnings, dry_run=True))
-    except Refusal as refusal:
-        result.refusal = {"step": step, "message": str(refusal)}
+        settings, requested = read_bundle_request(bundle, config, progress)
+        result.request = _describe_request(requested)
+        edit = edit_spec(bundle, requested, settings, progress, dry_run=True)
+        if edit.changed:
+            _list_edits(result, edit, as_nodes=bundle.container(dry_run=True).can_make_nodes)
+    except Refusal as error:
+        refusal = as_refusal(error)
+        result.refusal = {"message": str(refusal), **refusal.fields()}
+    request, node, accelerators = progress.requested.request, progress.node, progress.accelerators
+    if node:
+        result.node = {
+            "driver_version": node.driver.version,
+            "cuda_version": node.cuda_version,
+            "gpus": len(node.gpus),
+        }
+    if request and node and accelerators is not None:
+        result.gpus = [_describe_accelerator(accelerator, request) for accelerator in accelerators]
+        result.requirements = _describe_requirements(request, node, accelerators)
     return result
 
 
-def _describe_request(wishes: Wishes) -> Row | None:
-    request = wishes.request
-    if request is None and not wishes.cdi_names:
+def _describe_request(requested: Requested) -> Row | None:
+    if requested.is_empty:
         return None
+    request = requested.request
     return {
         "source": request.source.rstrip(",") if request else "CDI names",
-        "ids": [each.text for each in request.ids] if request else [],
+        "ids": [device_id.text for device_id in request.ids] if request else [],
         "capabilities": sorted(request.capabilities) if request else [],
         "features": sorted(request.features) if request else [],
         "imex_channels": list(request.imex_channels) if request else [],
-        "cdi_devices": list(wishes.cdi_names),
+        "cdi_devices": list(requested.cdi_names),
     }
 
 
-def _resolve(result: Explanation, request: Request, settings: Settings) -> Iterator[str]:
-    """Yields each step's name before it takes the step."""
-    yield "node"
-    node = load_node(settings, scope_of(request), [])
-    result.node = {
-        "driver_version": node.driver.version,
-        "cuda_version": node.cuda_version,
-        "gpus": len(node.gpus),
+def _describe_accelerator(accelerator: Accelerator, request: Request) -> Row:
+    keys = [name.lower() for name in names_of(accelerator)]
+    gpu, mig = accelerator
+    return {
+        "asked": next((device_id.text for device_id in request.ids if device_id.key in keys), "all"),
+        "index": accelerator.name,
+        "uuid": accelerator.uuid,
+        "name": f"MIG {mig.profile} of {gpu.name}" if mig else gpu.name,
     }
 
-    yield "devices"
-    grants = select_devices(request, node.gpus, [])
-    for grant in grants:
-        name = f"MIG {grant.mig.profile} of {grant.gpu.name}" if grant.mig else grant.gpu.name
-        result.gpus.append({"asked": grant.asked, "index": grant.name, "uuid": grant.uuid, "name": name})
 
-    yield "requirements"
+def _describe_requirements(request: Request, node: Node, accelerators: tuple[Accelerator, ...]) -> list[Row]:
+    """Gives a row for each requirement and kind of GPU, with the alternative that meets it, if one does."""
+    rows = []
     for requirement in request.requirements:
-        for subject, facts in requirement_subjects(node, grants).items():
-            met_by = satisfying_alternative(requirement, facts)
-            result.requirements.append(
+        for subject, facts in requirement_subjects(node, accelerators).items():
+            try:
+                met_by = satisfying_alternative(requirement, facts)
+            except Refusal:
+                continue  # it is malformed, which the pipeline reports when it comes to it
+            rows.append(
                 {**requirement._asdict(), "subject": subject, "has": facts._asdict(), "met_by": met_by}
             )
-    check_requirements(request, node, grants)
+    return rows
 
 
-def _list_edits(result: Explanation, before: specs.Spec, after: specs.Spec, edit: Edit) -> None:
-    """What is listed comes from the edited spec itself, and only the reasons from the plan."""
-
-    def added(path: str) -> list[Any]:
-        old = specs.get(before, path, list)
-        return [each for each in specs.get(after, path, list) if each not in old]
-
-    reasons: dict[str, str] = {}
-    if edit.decision and edit.stage:
-        plan = edit.decision.plan
-        reasons |= {each.node.path: each.reason for each in plan.devices}
-        reasons |= {
-            each.destination: each.reason
-            for each in (edit.stage.driver_dir, *plan.driver_dir.mounts, *plan.mounts)
-        }
-        reasons |= {each.name: each.reason for each in plan.env}
-        result.links = [each._asdict() for each in (*plan.driver_dir.links, *plan.links)]
+def _list_edits(result: Explanation, edit: SpecEdit, *, as_nodes: bool) -> None:
+    """Lists what the spec and the rootfs would get. Without `as_nodes`, device nodes come as mounts."""
+    edits = edit.edits
+    mounts = [(mount.destination, mount.source, mount.reason) for mount in edits.mounts]
+    nodes = {node.path: node for node in edits.nodes}.values()
+    if as_nodes:
+        result.devices = [
+            {"path": node.path, "major": node.major, "minor": node.minor, "reason": node.reason}
+            for node in nodes
+        ]
+    else:
+        mounts += [(node.path, node.source, node.reason) for node in nodes]
+    result.mounts = [{"destination": path, "source": source, "reason": why} for path, source, why in mounts]
+    result.env = list({variable.name: variable._asdict() for variable in edits.env}.values())
+    result.hooks = [{"stage": hook.stage, "path": hook.path, "reason": hook.reason} for hook in edits.hooks]
+    result.groups = list(dict.fromkeys(edits.groups))
+    if edit.grant:
+        plan = edit.grant.decision.plan
+        result.links = [link._asdict() for link in (*plan.driver_dir.links, *plan.links)]
         result.files = [
-            {"path": each.path, "reason": each.reason} for each in (*plan.driver_dir.texts, *plan.texts)
+            {"path": text.path, "reason": text.reason} for text in (*plan.driver_dir.texts, *plan.texts)
         ]
         if plan.library_dirs:
             result.files.append(
                 {"path": LINKER_CACHE, "reason": f"lists {', '.join(plan.library_dirs)} first"}
             )
-        reasons[edit.stage.fstab] = "limits /proc/driver/nvidia to the granted GPUs"
-
-    for each in added("linux.devices"):
-        numbers = {name: each[name] for name in ("path", "major", "minor")}
-        result.devices.append(numbers | {"reason": reasons.get(each["path"], _CDI)})
-    for each in added("mounts"):
-        ends = {name: each[name] for name in ("destination", "source")}
-        result.mounts.append(ends | {"reason": reasons.get(each["destination"], _CDI)})
-    for name, _, value in (each.partition("=") for each in added("process.env")):
-        result.env.append({"name": name, "value": value, "reason": reasons.get(name, _CDI)})
-    for stage in specs.get(after, "hooks", dict):
-        for each in added(f"hooks.{stage}"):
-            result.hooks.append(
-                {
-                    "stage": stage,
-                    "path": each["path"],
-                    "reason": reasons.get(each.get("args", [""])[-1], _CDI),
-                }
-            )
-    result.groups = added("process.user.additionalGids")

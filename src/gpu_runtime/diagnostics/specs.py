@@ -9,8 +9,9 @@ from gpu_runtime.cdi import generate
 from gpu_runtime.cdi.read import read_spec
 from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.cdi.stale import find_stale
-from gpu_runtime.node.load import load_node
-from gpu_runtime.settings.model import Settings
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.node.load import load_node, scope_of
+from gpu_runtime.request.read import request_for_everything
 
 _MOST_SHOWN = 4
 
@@ -35,7 +36,7 @@ def check_specs(settings: Settings, paths: list[str]) -> list[Verdict]:
     """With no paths, every spec in cdi-spec-dirs."""
     registry = load_registry(settings.cdi_spec_dirs)
     try:
-        node = load_node(settings, generate.SCOPE, [])
+        node = load_node(settings, scope_of(request_for_everything("CDI", settings)), [])
     except Refusal:
         node = None
     verdicts = []

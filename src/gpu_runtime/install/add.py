@@ -6,10 +6,10 @@ import os
 import shutil
 from collections.abc import Mapping
 
-from gpu_runtime import engines
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.engines import Wanted
-from gpu_runtime.install import programs
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.install import engines, programs
+from gpu_runtime.install.engines import Wanted
 from gpu_runtime.install.launchers import (
     HOOK,
     NVIDIA_NAMES,
@@ -22,8 +22,8 @@ from gpu_runtime.install.outcome import EngineOutcome, Outcome
 from gpu_runtime.install.record import EngineFile, Record, digest, load_record, note_directories, save_steps
 from gpu_runtime.install.remove import without_us
 from gpu_runtime.install.transaction import File, Link, content_of, rewrite
-from gpu_runtime.oci.runtime import SYSTEM_PATH, find_programs, find_runtime, is_ours
-from gpu_runtime.settings.model import Settings
+from gpu_runtime.linux.programs import SYSTEM_PATH, find_programs, is_ours
+from gpu_runtime.oci.runtime import find_runtime
 
 
 def plan_install(

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import gpu_runtime
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config import load
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.install import shortcut
 from gpu_runtime.linux import files
+from gpu_runtime.linux.programs import SYSTEM_PATH, find_programs, is_ours
 from gpu_runtime.linux.python import python_command
 from gpu_runtime.oci import cmdline
 from gpu_runtime.oci.editor import RECORD
-from gpu_runtime.oci.runtime import SYSTEM_PATH, find_programs, is_ours
 from gpu_runtime.request.sources import MOUNT_DIR
-from gpu_runtime.settings import load
-from gpu_runtime.settings.model import Settings
 
 WRAPPER = "gpu-runtime"
 HOOK = "gpu-runtime-hook"

@@ -6,7 +6,7 @@ import difflib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpu_runtime.engines.document import decode
+from gpu_runtime.install.engines.document import decode
 from gpu_runtime.install.transaction import Content, File, Step
 
 

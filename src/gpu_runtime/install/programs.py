@@ -8,7 +8,7 @@ from gpu_runtime.base.errors import Refusal
 from gpu_runtime.install.launchers import HOOK, WRAPPER
 from gpu_runtime.install.record import Kept, Placed, Record, digest
 from gpu_runtime.install.transaction import Content, File, Link, Step, content_of
-from gpu_runtime.oci.runtime import LAUNCHER_MARK
+from gpu_runtime.linux.programs import LAUNCHER_MARK
 
 DOCKER_HOOK = "nvidia-container-runtime-hook"
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.engines import ENGINES, Change
+from gpu_runtime.install.engines import ENGINES, Change
 from gpu_runtime.install.transaction import File, Link, Step, content_of, missing_directories, rewrite
 from gpu_runtime.linux import identity
-from gpu_runtime.oci.runtime import SYSTEM_PATH
+from gpu_runtime.linux.programs import SYSTEM_PATH
 
 FORMAT_VERSION = 1
 

@@ -6,10 +6,9 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
-from gpu_runtime import engines
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.engines.document import read_file
-from gpu_runtime.install import programs
+from gpu_runtime.install import engines, programs
+from gpu_runtime.install.engines.document import read_file
 from gpu_runtime.install.launchers import HOOK, NVIDIA_NAMES, WRAPPER, has_nvidia_names
 from gpu_runtime.install.outcome import EngineOutcome, Outcome
 from gpu_runtime.install.record import (
@@ -22,7 +21,7 @@ from gpu_runtime.install.record import (
 )
 from gpu_runtime.install.transaction import File, content_of, rewrite
 from gpu_runtime.linux import files
-from gpu_runtime.oci.runtime import find_programs
+from gpu_runtime.linux.programs import find_programs
 
 _HOOK_DIRECTORIES = ("/etc/containers/oci/hooks.d", "/usr/share/containers/oci/hooks.d")
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 import os
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.load import find_config, load_settings
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux import cache, files
 from gpu_runtime.oci.runtime import find_runtime
 from gpu_runtime.request.sources import request_markers
-from gpu_runtime.settings.load import find_config, load_settings
-from gpu_runtime.settings.model import Settings
 
 RECORD_NAME = "launcher-1"
 UNKNOWN = "?"

@@ -87,9 +87,3 @@ def is_recent(directory: str, name: str, seconds: float) -> bool:
 
 def _checksum(body: bytes) -> bytes:
     return binascii.crc32(body).to_bytes(4, "little")
-
-
-def stamp(path: str) -> tuple[int, int, int] | None:
-    """Changes whenever the file, or the directory's list of names, does."""
-    status = files.status_of(path)
-    return None if status is None else (status.st_ino, status.st_size, status.st_ctime_ns)

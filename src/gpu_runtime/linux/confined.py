@@ -13,7 +13,7 @@ import os
 import stat
 
 from gpu_runtime.base import limits
-from gpu_runtime.base.errors import reason, shown
+from gpu_runtime.base.errors import quoted, reason
 from gpu_runtime.linux import files
 
 _HANDLE = os.O_PATH | os.O_NOFOLLOW
@@ -37,7 +37,7 @@ def blame(error: BaseException) -> str:
     """Like `reason`, for an error that may carry a name of the image's choosing."""
     if not (isinstance(error, OSError) and isinstance(name := error.filename, str)):
         return reason(error)
-    return f"{name if name.isprintable() and len(name) <= _PLAIN_NAME else shown(name)}: {error.strerror}"
+    return f"{name if name.isprintable() and len(name) <= _PLAIN_NAME else quoted(name)}: {error.strerror}"
 
 
 class Directory:

@@ -145,3 +145,9 @@ def link_target(path: str, dir_fd: int | None = None) -> str | None:
         return os.readlink(path, dir_fd=dir_fd)
     except OSError:
         return None
+
+
+def stamp(path: str) -> tuple[int, int, int] | None:
+    """A value that changes whenever the file does, or the directory's list of names. None if it is missing."""
+    status = status_of(path)
+    return None if status is None else (status.st_ino, status.st_size, status.st_ctime_ns)

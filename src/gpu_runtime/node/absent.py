@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.files import link_target, read_text, under
 from gpu_runtime.node import procfs
-from gpu_runtime.settings.model import Settings
 
 
 def unsupported_platform(settings: Settings) -> Refusal | None:

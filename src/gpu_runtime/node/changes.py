@@ -8,11 +8,11 @@ from collections.abc import Mapping
 import structlog
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.linux import cache, uevents
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.linux import files, uevents
 from gpu_runtime.linux.files import list_names, under
 from gpu_runtime.node import procfs
 from gpu_runtime.node.inventory import load_driver
-from gpu_runtime.settings.model import Settings
 
 
 def fingerprint(settings: Settings) -> object:
@@ -29,7 +29,7 @@ def fingerprint(settings: Settings) -> object:
     drm = [list_names(procfs.pci_path(settings.host_root, bus) + "/drm") for bus in buses]
     # The stamp tells an instance from an earlier one with the same id.
     instances = [
-        (path, cache.stamp(path), list_names(path))
+        (path, files.stamp(path), list_names(path))
         for gpu in list_names(f"{proc}/capabilities")
         for name in list_names(f"{proc}/capabilities/{gpu}/mig")
         if (path := f"{proc}/capabilities/{gpu}/mig/{name}")

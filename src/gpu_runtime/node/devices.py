@@ -6,10 +6,11 @@ import os
 import stat
 
 from gpu_runtime.base.versions import is_number
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.files import list_names, read_text, status_of, under
-from gpu_runtime.node import catalog, procfs
+from gpu_runtime.node import procfs
 from gpu_runtime.node.model import DeviceNode, Devices, Gpu, gpu_path, imex_path, mig_capabilities
-from gpu_runtime.settings.model import Settings
+from gpu_runtime.request.features import FEATURES, MIG_FEATURES
 
 CONTROL = "/dev/nvidiactl"
 MODESET = "/dev/nvidia-modeset"
@@ -84,7 +85,7 @@ def read_devices(
         drm_paths[gpu.bus_id] = tuple(node.path for node in found)
 
     feature_paths = {}
-    for feature in features.intersection(catalog.FEATURE_NODES):
+    for feature in features - MIG_FEATURES:
         found = _feature_nodes(dev_root, feature)
         nodes.update({node.path: node for node in found})
         feature_paths[feature] = tuple(node.path for node in found)
@@ -95,7 +96,7 @@ def _capabilities(host: str, gpus: tuple[Gpu, ...], features: frozenset[str]) ->
     """Minor and mode, by name."""
     found = {}
     names = [name for gpu in gpus for mig in gpu.mig_devices for name in mig_capabilities(gpu, mig)]
-    if not features.isdisjoint(("mig-config", "mig-monitor")):
+    if features & MIG_FEATURES:
         names += ["config", "monitor"]
         # A manager must reach the instances that are made after it starts.
         prefixes = tuple(f"gpu{gpu.minor}/" for gpu in gpus if gpu.mig_capable)
@@ -131,7 +132,7 @@ def _drm_nodes(settings: Settings, gpu: Gpu) -> list[DeviceNode]:
 def _feature_nodes(dev_root: str, feature: str) -> list[DeviceNode]:
     return [
         node
-        for directory, prefix in catalog.FEATURE_NODES[feature]
+        for directory, prefix in FEATURES[feature].nodes
         for name in list_names(under(dev_root, directory))
         if name.startswith(prefix) and (node := existing_node(dev_root, f"{directory}/{name}"))
     ]

@@ -6,11 +6,11 @@ import os
 import stat
 
 from gpu_runtime.base.errors import reason
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux import files, identity
 from gpu_runtime.linux.files import under
 from gpu_runtime.node import procfs
 from gpu_runtime.node.model import DeviceNode
-from gpu_runtime.settings.model import Settings
 
 _MODPROBE = ("/sbin/modprobe", "/usr/sbin/modprobe", "/run/current-system/sw/bin/modprobe")
 _MODPROBE_SECONDS = 60

@@ -6,10 +6,10 @@ import os
 import time
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.linux import cache
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.linux import cache, files
 from gpu_runtime.node import procfs
 from gpu_runtime.node.model import Driver, DriverFile, Gpu, Library, gpu_path
-from gpu_runtime.settings.model import Settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,17 +28,17 @@ def load_driver(settings: Settings, version: str) -> Driver:
     key = (version, settings.driver_root, settings.host_root, settings.library_dirs, kept_in)
     cached = cache.load(settings.state_dir, "driver", key)
     if cached is not None:
-        stamps, libraries, files = cached
-        if all(cache.stamp(path) == stamp for path, stamp in stamps.items()):
+        stamps, libraries, others = cached
+        if all(files.stamp(path) == stamp for path, stamp in stamps.items()):
             return Driver(
                 version,
                 tuple(Library(*each) for each in libraries),
-                tuple(DriverFile(*each) for each in files),
+                tuple(DriverFile(*each) for each in others),
             )
     if settings.keep_driver:
-        from gpu_runtime.node.kept import discover_with_kept as discover
+        from gpu_runtime.node.driver.kept import discover_with_kept as discover
     else:
-        from gpu_runtime.node.discover import discover_driver as discover
+        from gpu_runtime.node.driver.discover import discover_driver as discover
 
     driver, stamps = discover(settings, version)
     value = (stamps, [tuple(each) for each in driver.libraries], [tuple(each) for each in driver.files])
@@ -68,7 +68,7 @@ def load_gpus(
     named = _named(settings, gpus, names) if mig else []
     split = [gpu for gpu in named if not gpu.fault and procfs.gpu_instances(settings.host_root, gpu.minor)]
     if split:
-        from gpu_runtime.node import nvml
+        from gpu_runtime.node.nvml import client as nvml
 
         _refuse_if_hung(settings, key)
         answers = _noting_a_hang(settings, key, lambda: nvml.query_again(settings, driver, split))
@@ -88,7 +88,7 @@ def load_gpus(
 def _ask_about_all(
     settings: Settings, driver: Driver, key: object, names: frozenset[str], fresh: bool
 ) -> tuple[str, list[Gpu]]:
-    from gpu_runtime.node import nvml
+    from gpu_runtime.node.nvml import client as nvml
 
     # If NVML has got worse, what it said earlier still serves the GPUs that were healthy.
     earlier = _recall(settings, key, names, however_old=True)
@@ -115,7 +115,7 @@ def _refuse_if_hung(settings: Settings, key: object) -> None:
 
 
 def _noting_a_hang(settings: Settings, key: object, ask: Callable[[], T]) -> T:
-    from gpu_runtime.node.nvml import NoAnswer
+    from gpu_runtime.node.nvml.client import NoAnswer
 
     try:
         return ask()

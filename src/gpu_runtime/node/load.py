@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.values import NamedTuple
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.files import under
 from gpu_runtime.node import host, procfs
 from gpu_runtime.node.devices import read_devices
+from gpu_runtime.node.driver.services import find_services
 from gpu_runtime.node.inventory import load_driver, load_gpus
 from gpu_runtime.node.model import Node
-from gpu_runtime.node.services import find_services
-from gpu_runtime.settings.model import Settings
+from gpu_runtime.request.model import DeviceId, Request
 
 
 class Scope(NamedTuple):
@@ -24,6 +25,31 @@ class Scope(NamedTuple):
     """Of nvidia-uvm and nvidia-modeset."""
     features: frozenset[str] = frozenset()
     imex_channels: tuple[int, ...] = ()
+
+
+def scope_of_ids(ids: tuple[DeviceId, ...]) -> Scope:
+    """Gives just enough scope to tell which accelerators the ids name."""
+    keys = frozenset(device_id.key for device_id in ids)
+    return Scope(keys, mig="all" in keys or any(device_id.is_mig for device_id in ids))
+
+
+def scope_of(request: Request) -> Scope:
+    """Gives the scope that the planner needs for a request."""
+    scope, paths = scope_of_ids(request.ids), request.given_paths
+    if paths:
+        gpu_paths = frozenset(path for path in paths if path.removeprefix("/dev/nvidia").isdigit())
+        scope = Scope(gpu_paths, mig=any(path.startswith("/dev/nvidia-caps/") for path in paths))
+    # Once an engine has chosen the nodes, nvidia-modeset is among them or is not wanted.
+    modules = {
+        "nvidia-uvm": request.wants_compute,
+        "nvidia-modeset": "display" in request.capabilities and not paths,
+    }
+    return scope._replace(
+        drm=request.wants_graphics,
+        modules=tuple(name for name, wanted in modules.items() if wanted),
+        features=request.features,
+        imex_channels=request.imex_channels,
+    )
 
 
 def load_node(

@@ -33,6 +33,37 @@ class Gpu(NamedTuple):
     mig_devices: tuple[MigDevice, ...] = ()
 
 
+class Accelerator(NamedTuple):
+    """What can be given to a container: a whole GPU, or one MIG device of it."""
+
+    gpu: Gpu
+    mig: MigDevice | None = None
+
+    @property
+    def name(self) -> str:
+        """Its index, as a request spells it: `0` for a GPU, and `0:1` for a MIG device."""
+        return f"{self.gpu.index}:{self.mig.index}" if self.mig else str(self.gpu.index)
+
+    @property
+    def uuid(self) -> str:
+        return (self.mig or self.gpu).uuid
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return f"MIG device {self.name}" if self.mig else f"GPU {self.name}"
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether work can run on it. A GPU in MIG mode runs work only on its MIG devices."""
+        return self.mig is not None or not self.gpu.mig_enabled
+
+
+def accelerators_of(gpus: tuple[Gpu, ...] | list[Gpu]) -> list[Accelerator]:
+    """Lists each GPU, followed by its MIG devices."""
+    return [Accelerator(gpu, mig) for gpu in gpus for mig in (None, *gpu.mig_devices)]
+
+
 class Library(NamedTuple):
     source: str
     name: str

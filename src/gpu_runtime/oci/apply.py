@@ -1,118 +1,125 @@
-"""A Plan, as edits to a spec."""
+"""The one applier: puts Edits into an OCI spec, whether they came from a Plan or from a CDI device."""
 
 from __future__ import annotations
 
 import os
 
-from gpu_runtime.base.errors import Refusal
 from gpu_runtime.oci import spec as specs
+from gpu_runtime.plan.edits import Edits, Hook, MountEdit, NodeEdit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from gpu_runtime.node.model import DeviceNode
+    from gpu_runtime.oci.container import Container
     from gpu_runtime.oci.editor import Editor
     from gpu_runtime.oci.spec import Spec
-    from gpu_runtime.plan.model import Device, Mount, Plan
 
 _GPU_HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-toolkit", "gpu-runtime-hook")
+_RULES = "linux.resources.devices"
+
+
+def apply_edits(editor: Editor, edits: Edits, container: Container) -> None:
+    """Adds the edits to the editor's spec.
+
+    A node, mount or variable replaces an earlier one of the same path or name. Nothing is added twice,
+    because the engine may have applied the same CDI device already.
+    """
+    mounts = edits.mounts
+    devices = {node.path: _device(node, container) for node in edits.nodes}
+    editor.remove(
+        "linux.devices", dict, lambda device: specs.get(device, "path", str, "a device's ") in devices
+    )
+    if container.can_make_nodes:
+        editor.add("linux.devices", list(devices.values()))
+    else:
+        # Left to itself, runc would bind each from the same path on the host, whatever dev-root is.
+        options = ("nosuid", "noexec", "bind")
+        mounts += tuple(MountEdit(node.source, node.path, "bind", options) for node in edits.nodes)
+    _allow(editor, edits.nodes)
+
+    by_destination = {mount.destination: _mount(mount) for mount in mounts}
+    editor.remove("mounts", dict, lambda mount: specs.get(mount, "destination", str) in by_destination)
+    editor.add("mounts", list(by_destination.values()))
+
+    for variable in edits.env:
+        editor.set_variable(variable.name, variable.value)
+    for gid in edits.groups:
+        editor.add_new("process.user.additionalGids", gid)
+    for hook in edits.hooks:
+        editor.add_new(f"hooks.{hook.stage}", hook_entry(hook))
+    for path, name, value in edits.fields:
+        editor.set(path, name, value)
+
+
+def sort_mounts(editor: Editor) -> None:
+    """Orders the mounts by depth, as CDI requires of whoever applies a device that has any."""
+    editor.sort_last(
+        "mounts", lambda mount: os.path.normpath("/" + mount.get("destination", "").lstrip("/")).count("/")
+    )
 
 
 def remove_prestart_hooks(spec: Spec) -> bool:
-    """Docker adds one for --gpus. It would grant a second time, or grant what we have withheld."""
+    """Removes the hook that Docker adds for --gpus, and says whether there was one.
+
+    That hook would grant a second time, or grant what we have withheld.
+    """
     hooks = specs.items(spec, "hooks.prestart", dict)
-    kept = [
+    others = [
         hook
         for hook in hooks
         if os.path.basename(specs.get(hook, "path", str, "a hook's ")) not in _GPU_HOOKS
     ]
-    if len(kept) == len(hooks):
+    if len(others) == len(hooks):
         return False
-    hooks[:] = kept
-    if not kept:
+    hooks[:] = others
+    if not others:
         del spec["hooks"]["prestart"]
     return True
 
 
-def bind_mount(source: str, destination: str, options: list[str], *, is_directory: bool = False) -> Spec:
-    # Otherwise what is mounted below it could propagate to the host.
-    options = [*options, "bind", "private"] if is_directory else [*options, "bind"]
-    return {
-        "destination": destination,
-        "type": "bind",
-        "source": source,
-        "options": options,
-    }
-
-
-def allow_rule(kind: str, major: int, minor: int, access: str = "rwm") -> Spec:
-    return {"allow": True, "type": kind, "major": major, "minor": minor, "access": access}
-
-
-def apply_plan(
-    editor: Editor, plan: Plan, driver_dir: Mount, *, real_root: bool, warnings: list[str]
-) -> None:
-    mounts = (driver_dir, *plan.driver_dir.mounts, *plan.mounts)
-    editor.add(
-        "mounts",
-        [
-            bind_mount(each.source, each.destination, each.options, is_directory=each.is_directory)
-            for each in mounts
-        ],
-    )
-    can_mknod = real_root and not specs.has_user_namespace(editor.spec)
-    nodes = [each.node for each in plan.devices if can_mknod or not each.anticipated]
-    add_devices(editor, nodes, can_mknod=can_mknod)
-    for variable in plan.env:
-        editor.set_variable(variable.name, variable.value)
-    for gid in plan.groups:
-        inside = specs.gid_inside(editor.spec, gid) if real_root else None
-        if inside is None:
-            warnings.append(
-                f"some device nodes belong to the host's group {gid}, which the container's user namespace lacks. "
-                "Only a process that already has that group can open them."
-            )
+def _allow(editor: Editor, nodes: tuple[NodeEdit, ...]) -> None:
+    """Adds a cgroup rule for each node, unless the same rule is in force already."""
+    in_force: set[str] = set()
+    for rule in specs.items(editor.spec, _RULES, dict):
+        if not rule.get("allow"):
+            in_force.clear()  # rules apply in order, so it may undo any before it
         else:
-            add_group(editor, inside)
+            in_force.add(repr([rule.get(name) for name in ("type", "major", "minor", "access")]))
+    wanted = {repr([node.type, node.major, node.minor, node.access]): node for node in nodes}
+    rules = [
+        {"allow": True, "type": node.type, "major": node.major, "minor": node.minor, "access": node.access}
+        for key, node in wanted.items()
+        if key not in in_force and node.type in ("b", "c") and node.access != "none"
+    ]
+    editor.add(_RULES, rules)
 
 
-def add_group(editor: Editor, gid: int) -> None:
-    editor.add_new("process.user.additionalGids", gid)
+def json_object(**fields: object) -> Spec:
+    """Makes a spec's object of the fields that are not None. Tuples become lists."""
+    given = ((name, value) for name, value in fields.items() if value is not None)
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in given}
 
 
-def add_devices(editor: Editor, nodes: list[DeviceNode], *, can_mknod: bool) -> None:
-    paths = {node.path for node in nodes}
-    editor.remove(
-        "linux.devices", dict, lambda device: specs.get(device, "path", str, "a device's ") in paths
+def hook_entry(hook: Hook) -> Spec:
+    """Spells a hook as both OCI and CDI specs do."""
+    return json_object(path=hook.path, args=hook.args, env=hook.env, timeout=hook.timeout)
+
+
+def _mount(mount: MountEdit) -> Spec:
+    return json_object(
+        destination=mount.destination, type=mount.type, source=mount.source, options=mount.options
     )
-    if can_mknod:
-        editor.add("linux.devices", [_device(node) for node in nodes])
-    else:
-        # runc would bind each from the same path on the host, whatever dev-root is.
-        editor.add("mounts", [bind_mount(node.source, node.path, ["nosuid", "noexec"]) for node in nodes])
-    editor.add("linux.resources.devices", [allow_rule("c", node.major, node.minor) for node in nodes])
 
 
-def require_host_nodes(devices: Sequence[Device]) -> None:
-    """Where nodes cannot be made inside the container, they have to be there to be mounted."""
-    for node in (each.node for each in devices if not each.anticipated and not each.node.exists):
-        if not os.path.exists(node.source) or os.stat(node.source).st_rdev != os.makedev(
-            node.major, node.minor
-        ):
-            raise Refusal(
-                f"a container in a user namespace needs {node.source} on the host, where it is missing or out of "
-                f"date. Create it as root: `mknod -m {node.mode:o} {node.source} c {node.major} {node.minor}`."
-            )
-
-
-def _device(node: DeviceNode) -> Spec:
-    return {
-        "path": node.path,
-        "type": "c",
-        "major": node.major,
-        "minor": node.minor,
-        "fileMode": node.mode,
-        "uid": node.uid,
-        "gid": node.gid,
-    }
+def _device(node: NodeEdit, container: Container) -> Spec:
+    """Spells a node for linux.devices. One with no owner goes to the container's user, as CDI says."""
+    uid = (container.user[0] or None) if node.uid is None else node.uid
+    gid = (container.user[1] or None) if node.gid is None else node.gid
+    return json_object(
+        path=node.path,
+        type=node.type,
+        major=node.major,
+        minor=node.minor,
+        fileMode=node.mode,
+        uid=uid,
+        gid=gid,
+    )

@@ -7,8 +7,9 @@ import os
 from gpu_runtime.base import fastjson, limits
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.base.values import NamedTuple
-from gpu_runtime.linux import files
+from gpu_runtime.linux import files, identity
 from gpu_runtime.oci import spec as specs
+from gpu_runtime.oci.container import Container
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,7 +28,27 @@ class Bundle(NamedTuple):
             raise Refusal(f"{self.spec_path} names no root filesystem. Set root.path in it.")
         return os.path.realpath(os.path.join(self.directory, path))
 
+    def container(self, *, dry_run: bool = False) -> Container:
+        """Describes the container as its spec stands now."""
+        has_user_namespace = specs.has_user_namespace(self.spec)
+        return Container(
+            rootfs=self.rootfs,
+            volumes=tuple(specs.read_volumes(self.spec)),
+            env=specs.environment(self.spec),
+            user=(
+                specs.get(self.spec, "process.user.uid", int),
+                specs.get(self.spec, "process.user.gid", int),
+            ),
+            has_user_namespace=has_user_namespace,
+            uid_map=specs.id_map(self.spec, "uid"),
+            gid_map=specs.id_map(self.spec, "gid"),
+            bundle_dir=self.directory,
+            # Whoever looks at a dry run wants to see what the engine would get. With no user namespace, that is root.
+            started_by_real_root=identity.is_real_root() or (dry_run and not has_user_namespace),
+        )
+
     def stored(self) -> bytes:
+        """Reads the spec as it is on disk, without our edits in memory."""
         return files.read_bytes(self.spec_path, limits.SPEC_BYTES)
 
     def encode(self) -> bytes:
@@ -37,15 +58,25 @@ class Bundle(NamedTuple):
             raise Refusal(f"{self.spec_path} holds a number that is out of range. Correct it.") from None
 
     def save(self, data: bytes) -> None:
-        path = os.path.realpath(self.spec_path)
-        status = os.stat(path)
-        owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 else None
+        """Replaces the spec's file atomically."""
         try:
-            files.replace_file(path, data, status.st_mode & 0o777, owner=owner)
+            _replace_keeping_owner(os.path.realpath(self.spec_path), data)
         except OSError as error:
-            if error.errno != 22 or owner is None:  # EINVAL: our user namespace has no name for the owner
-                raise
-            files.replace_file(path, data, status.st_mode & 0o777)
+            cure = "The bundle must be writable, and not full."
+            raise Refusal(
+                f"cannot replace {reason(error)}", cure=cure, code="apply.bundle-unwritable"
+            ) from error
+
+
+def _replace_keeping_owner(path: str, data: bytes) -> None:
+    status = os.stat(path)
+    owner = (status.st_uid, status.st_gid) if os.geteuid() == 0 else None
+    try:
+        files.replace_file(path, data, status.st_mode & 0o777, owner=owner)
+    except OSError as error:
+        if error.errno != 22 or owner is None:  # EINVAL: our user namespace has no name for the owner
+            raise
+        files.replace_file(path, data, status.st_mode & 0o777)
 
 
 def load_bundle(directory: str, spec_name: str = "config.json") -> Bundle:

@@ -6,8 +6,9 @@ import os
 
 from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.oci.container import IdRange
 from gpu_runtime.plan.image import Volume
-from gpu_runtime.request.model import Asker
+from gpu_runtime.request.model import RequestInput
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +21,9 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", int: "a number"}
 
 def _invalid(what: str) -> Refusal:
     return Refusal(
-        f"the bundle's config.json is not a valid OCI spec: {what}. Have the engine write it again."
+        f"the bundle's config.json is not a valid OCI spec: {what}",
+        cure="Have the engine write it again.",
+        code="request.invalid-spec",
     )
 
 
@@ -57,13 +60,13 @@ def _mount_field(mount: Spec, name: str, kind: type = str) -> Any:
     return get(mount, name, kind, "a mount's ")
 
 
-def read_asker(spec: Spec) -> Asker:
+def read_request_input(spec: Spec) -> RequestInput:
     process = get(spec, "process", dict)
     # Before OCI 1.0 the capabilities were one list.
     flat = isinstance(process.get("capabilities"), list)
     bounding = items(spec, "process.capabilities" if flat else "process.capabilities.bounding", str)
     mounts = items(spec, "mounts", dict)
-    return Asker(
+    return RequestInput(
         env=environment(spec),
         mounts=tuple((_mount_field(each, "source"), _mount_field(each, "destination")) for each in mounts),
         annotations={
@@ -94,27 +97,13 @@ def read_volumes(spec: Spec) -> list[Volume]:
 
 
 def has_user_namespace(spec: Spec) -> bool:
-    return any(each.get("type") == "user" for each in items(spec, "linux.namespaces", dict))
+    return any(namespace.get("type") == "user" for namespace in items(spec, "linux.namespaces", dict))
 
 
-def _ranges(spec: Spec, kind: str) -> list[tuple[int, ...]]:
+def id_map(spec: Spec, kind: str) -> tuple[IdRange, ...]:
+    """Reads the map of the container's user namespace. `kind` is uid or gid."""
     path = f"linux.{kind}Mappings"
     fields = ("containerID", "hostID", "size")
-    return [tuple(get(each, name, int, path + ".") for name in fields) for each in items(spec, path, dict)]
-
-
-def mapped_root(spec: Spec) -> tuple[int, int] | None:
-    """The container's root user and group as we see them, if the spec maps them."""
-    uid, gid = (
-        next((host for inner, host, _ in _ranges(spec, kind) if inner == 0), None) for kind in ("uid", "gid")
-    )
-    return None if uid is None or gid is None else (uid, gid)
-
-
-def gid_inside(spec: Spec, gid: int) -> int | None:
-    """None if the container's user namespace has no name for this group of the host."""
-    if not has_user_namespace(spec):
-        return gid
-    return next(
-        (inner + gid - host for inner, host, size in _ranges(spec, "gid") if 0 <= gid - host < size), None
+    return tuple(
+        IdRange(*(get(line, name, int, path + ".") for name in fields)) for line in items(spec, path, dict)
     )

@@ -1,96 +1,132 @@
-"""The device nodes, and the view of /proc/driver/nvidia, that go with a grant."""
+"""The device nodes, and the view of /proc/driver/nvidia, that go with some accelerators."""
 
 from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.node import procfs
 from gpu_runtime.node.devices import CONTROL, MODESET, UVM
-from gpu_runtime.node.model import Node, gpu_path, imex_path, mig_capabilities
+from gpu_runtime.node.model import Accelerator, Node, gpu_path, imex_path, mig_capabilities
 from gpu_runtime.plan.image import Image
-from gpu_runtime.plan.model import Device, Grant, ProcView
+from gpu_runtime.plan.model import Device, ProcView
 from gpu_runtime.request.model import Request
-from gpu_runtime.settings.model import Settings
 
 
-def grant_devices(request: Request, node: Node, grant: Grant) -> list[Device]:
-    """The nodes of one GPU or MIG device."""
-    gpu, mig, devices = grant.gpu, grant.mig, node.devices
-    label = f"MIG device {grant.name}" if mig else f"GPU {grant.name}"
-    found = [Device(devices.nodes[gpu_path(gpu)], f"the parent of {label}" if mig else label)]
-    for name in mig_capabilities(gpu, mig) if mig else ():
-        if name not in devices.capabilities:
-            raise Refusal(f"{label} has gone from {node.proc_dir}: MIG is being reconfigured. Try again.")
-        kind = "compute" if "/ci" in name else "GPU"
-        found.append(Device(devices.nodes[devices.capabilities[name]], f"the {kind} instance of {label}"))
+def node_paths(node: Node, accelerator: Accelerator) -> list[str]:
+    """Lists the nodes that make an accelerator what it is: its GPU's, then those of its MIG instances.
+
+    An instance that has gone from procfs has an empty path.
+    """
+    gpu, mig = accelerator
+    instances = mig_capabilities(gpu, mig) if mig else ()
+    return [gpu_path(gpu), *(node.devices.capabilities.get(name, "") for name in instances)]
+
+
+def accelerator_devices(request: Request, node: Node, accelerator: Accelerator) -> list[Device]:
+    """Gives the nodes that belong to one accelerator, with its DRM nodes if the request is for graphics."""
+    gpu, mig = accelerator
+    label, nodes, paths = accelerator.label, node.devices.nodes, node_paths(node, accelerator)
+    if not all(paths):
+        raise Refusal(
+            f"{label} has gone from {node.proc_dir}: MIG is being reconfigured",
+            cure="Try again.",
+            code="plan.mig-changed",
+        )
+    parts = ("the parent of ", "the GPU instance of ", "the compute instance of ") if mig else ("",)
+    found = [Device(nodes[path], part + label) for path, part in zip(paths, parts, strict=True)]
     if request.wants_graphics and (mig is None or "gfx" in mig.profile):
-        for path in devices.drm[gpu.bus_id]:
-            drm, kind = devices.nodes[path], "render" if "render" in path else "card"
-            # A link on the host. A spec cannot put links in /dev, so here it is a second node.
-            by_path = drm._replace(path=f"/dev/dri/by-path/pci-{gpu.bus_id}-{kind}")
-            found += [Device(drm, f"graphics on {label}"), Device(by_path, f"another name of {path}")]
+        for path in node.devices.drm[gpu.bus_id]:
+            kind = "render" if "render" in path else "card"
+            # The host has a link here. A spec cannot put links in /dev, so the container gets a second node.
+            alias = nodes[path]._replace(path=f"/dev/dri/by-path/pci-{gpu.bus_id}-{kind}")
+            found += [Device(nodes[path], f"graphics on {label}"), Device(alias, f"another name of {path}")]
     return found
 
 
+def shared_devices(request: Request, node: Node) -> list[Device]:
+    """Gives the driver's nodes that belong to no one GPU, as far as the request's capabilities need them."""
+    wanted = {CONTROL: "every GPU container"}
+    if request.wants_compute:
+        wanted |= dict.fromkeys(UVM, "CUDA's unified memory")
+    if "display" in request.capabilities:
+        wanted[MODESET] = "the display capability"
+    return [
+        Device(node.devices.nodes[path], why) for path, why in wanted.items() if path in node.devices.nodes
+    ]
+
+
+def feature_devices(node: Node, feature: str) -> list[Device]:
+    """Gives the nodes of a feature such as gds, which may be none."""
+    paths = node.devices.features.get(feature, ())
+    return [Device(node.devices.nodes[path], f"the feature {feature}") for path in paths]
+
+
+def imex_device(node: Node, channel: int, settings: Settings) -> Device:
+    """Gives the node of an IMEX channel, and refuses a channel that the host neither has nor may be given."""
+    path, asked = imex_path(channel), f"the container asks for IMEX channel {channel}"
+    if path not in node.devices.nodes:
+        raise Refusal(
+            f"{asked}, but driver {node.driver.version} offers no channels",
+            cure="Unset NVIDIA_IMEX_CHANNELS, or upgrade the driver.",
+            code="plan.no-imex",
+        )
+    if not settings.create_imex_channels and not node.devices.nodes[path].exists:
+        raise Refusal(
+            f"{asked}, but the host has no {path} and create-imex-channels is false",
+            cure="Ask for a channel that exists, or create it on the host.",
+            code="plan.no-imex-channel",
+        )
+    return Device(node.devices.nodes[path], f"IMEX channel {channel}")
+
+
 def is_alias(device: Device) -> bool:
-    """A second node for a DRM device, where the host has a link."""
+    """Whether it is the second node of a DRM device, which stands where the host has a link."""
     return device.node.path.startswith("/dev/dri/by-path/")
 
 
 def plan_devices(
     request: Request,
+    accelerators: tuple[Accelerator, ...],
     node: Node,
     image: Image,
-    grants: tuple[Grant, ...],
     settings: Settings,
     warnings: list[str],
 ) -> tuple[Device, ...]:
-    nodes = node.devices.nodes
-    found = [device for grant in grants for device in grant_devices(request, node, grant)]
-    found.append(Device(nodes[CONTROL], "every GPU container"))
-    if request.wants_compute:
-        found += [Device(nodes[path], "CUDA's unified memory") for path in UVM if path in nodes]
-    if "display" in request.capabilities and MODESET in nodes:
-        found.append(Device(nodes[MODESET], "the display capability"))
-    for channel in request.imex_channels:
-        if imex_path(channel) not in nodes:
-            raise Refusal(
-                f"the container asks for IMEX channel {channel}, but driver {node.driver.version} offers no "
-                "channels. Unset NVIDIA_IMEX_CHANNELS, or upgrade the driver."
-            )
-        if not settings.create_imex_channels and not nodes[imex_path(channel)].exists:
-            raise Refusal(
-                f"the container asks for IMEX channel {channel}, but the host has no {imex_path(channel)} and "
-                "create-imex-channels is false. Ask for a channel that exists, or create it on the host."
-            )
-        found.append(Device(nodes[imex_path(channel)], f"IMEX channel {channel}"))
-    for feature, paths in sorted(node.devices.features.items()):
-        if feature in request.features:
-            found += [Device(nodes[path], f"the feature {feature}") for path in paths]
-            if not paths:
-                warnings.append(f"the container asks for {feature}, but this node has no such devices.")
+    """Gives every node of a container, each once, with the first reason that was found for it."""
+    found = [
+        device for accelerator in accelerators for device in accelerator_devices(request, node, accelerator)
+    ]
+    found += shared_devices(request, node)
+    found += [imex_device(node, channel, settings) for channel in request.imex_channels]
+    for feature in sorted(request.features.intersection(node.devices.features)):
+        found += feature_devices(node, feature)
+        if not node.devices.features[feature]:
+            warnings.append(f"the container asks for {feature}, but this node has no such devices.")
     if request.manages_mig:
-        found += _mig_management(request, node, grants)
+        found += _mig_management(request, node, accelerators)
     unique: dict[str, Device] = {}
     for device in found:
         volume = image.volume_over(device.node.path) if is_alias(device) else None
-        # Making it would write to the host's /dev/dri, which users often mount.
+        # Making an alias inside a volume would write to the host's /dev/dri, which users often mount.
         if not (volume and volume.source):
             unique.setdefault(device.node.path, device)
     return tuple(unique.values())
 
 
-def _mig_management(request: Request, node: Node, grants: tuple[Grant, ...]) -> list[Device]:
+def _mig_management(request: Request, node: Node, accelerators: tuple[Accelerator, ...]) -> list[Device]:
+    """Gives the nodes that configure or monitor MIG, and those of every instance that the GPUs could have."""
     nodes, capabilities = node.devices.nodes, node.devices.capabilities
     found = []
     for name in ("config", "monitor"):
         if f"mig-{name}" in request.features:
             if name not in capabilities:
                 raise Refusal(
-                    f"the container asks for mig-{name}, but driver {node.driver.version} offers no MIG "
-                    f"capabilities. Unset NVIDIA_MIG_{name.upper()}_DEVICES."
+                    f"the container asks for mig-{name}, but driver {node.driver.version} offers no MIG capabilities",
+                    cure=f"Unset NVIDIA_MIG_{name.upper()}_DEVICES.",
+                    code="plan.no-mig",
                 )
             found.append(Device(nodes[capabilities[name]], f"the feature mig-{name}"))
-    prefixes = tuple(f"gpu{grant.gpu.minor}/" for grant in grants)
+    prefixes = tuple(f"gpu{gpu.minor}/" for gpu, _ in accelerators)
     return found + [
         Device(nodes[path], f"managing MIG: {name}", anticipated=not nodes[path].exists)
         for name, path in capabilities.items()
@@ -99,21 +135,21 @@ def _mig_management(request: Request, node: Node, grants: tuple[Grant, ...]) -> 
 
 
 def plan_groups(devices: tuple[Device, ...]) -> tuple[int, ...]:
-    """Those that a user other than root needs to open the nodes."""
-    return tuple(
-        sorted({each.node.gid for each in devices if each.node.gid and each.node.mode & 0o006 != 0o006})
-    )
+    """Gives the host's groups that a user other than root needs, to open the nodes that are not open to all."""
+    nodes = (device.node for device in devices)
+    return tuple(sorted({node.gid for node in nodes if node.gid and node.mode & 0o006 != 0o006}))
 
 
-def plan_proc(request: Request, node: Node, grants: tuple[Grant, ...]) -> ProcView:
+def plan_proc(request: Request, node: Node, accelerators: tuple[Accelerator, ...]) -> ProcView:
+    """Chooses what the container sees of /proc/driver/nvidia: its own GPUs, and its own MIG instances."""
     copies = ["params", "version", "registry"]
-    binds = [f"gpus/{grant.gpu.bus_id}" for grant in grants]
+    binds = [f"gpus/{gpu.bus_id}" for gpu, _ in accelerators]
     if request.manages_mig:
         binds += [
             "capabilities/mig",
-            *(f"capabilities/gpu{g.gpu.minor}" for g in grants if g.gpu.mig_capable),
+            *(f"capabilities/gpu{gpu.minor}" for gpu, _ in accelerators if gpu.mig_capable),
         ]
     else:
-        names = (name for grant in grants if grant.mig for name in mig_capabilities(grant.gpu, grant.mig))
+        names = (name for gpu, mig in accelerators if mig for name in mig_capabilities(gpu, mig))
         copies += map(procfs.capability_file, names)
     return ProcView(node.proc_dir, tuple(dict.fromkeys(copies)), tuple(dict.fromkeys(binds)))

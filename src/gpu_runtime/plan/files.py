@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from gpu_runtime.node import catalog
+from gpu_runtime.node.driver import catalog
 from gpu_runtime.node.model import DriverFile, Library, Node
 from gpu_runtime.plan.image import DRIVER_DIRS, Image
 from gpu_runtime.plan.model import DriverDirectory, Link, Mount
@@ -33,9 +33,8 @@ def select_files(request: Request, node: Node) -> dict[DriverFile, str]:
     services = [
         each for each in node.services if each.capabilities != ("gds",) or node.devices.features.get("gds")
     ]
-    return {
-        each: why for each in (*node.driver.files, *services) if (why := _reason(each.capabilities, request))
-    }
+    wanted = (file for file in (*node.driver.files, *services) if not request.leaves_out(file.path))
+    return {file: why for file in wanted if (why := _reason(file.capabilities, request))}
 
 
 def select_libraries(request: Request, node: Node, files: dict[DriverFile, str]) -> dict[Library, str]:

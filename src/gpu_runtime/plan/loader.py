@@ -5,8 +5,8 @@ from __future__ import annotations
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.base.versions import parse_version
 from gpu_runtime.linux.machine import MUSL_PATH_FILE
-from gpu_runtime.node.catalog import CONSUMER_BRANDS
-from gpu_runtime.node.model import Node
+from gpu_runtime.node.driver.catalog import CONSUMER_BRANDS
+from gpu_runtime.node.model import Accelerator, Node
 from gpu_runtime.plan.image import (
     COMPAT_DIR,
     DRIVER_DIRS,
@@ -16,7 +16,7 @@ from gpu_runtime.plan.image import (
     CompatLibrary,
     Image,
 )
-from gpu_runtime.plan.model import Grant, Text, Variable
+from gpu_runtime.plan.model import Text, Variable
 
 _INCLUDES = ("/etc/ld.so.conf.d/*.conf", "ld.so.conf.d/*.conf", DROP_IN)
 
@@ -27,7 +27,7 @@ class Loader(NamedTuple):
     env: list[Variable]
 
 
-def uses_compat(compat: CompatLibrary, node: Node, grants: tuple[Grant, ...]) -> bool:
+def uses_compat(compat: CompatLibrary, node: Node, grants: tuple[Accelerator, ...]) -> bool:
     """Whether the image's own libcuda is newer than the host's, and can work with these GPUs and this module."""
     gpus = [grant.gpu for grant in grants] or node.gpus
     return not any(gpu.brand in CONSUMER_BRANDS for gpu in gpus) and is_newer(compat, node.driver.version)

@@ -3,21 +3,7 @@
 from __future__ import annotations
 
 from gpu_runtime.base.values import NamedTuple
-from gpu_runtime.node.model import DeviceNode, Gpu, MigDevice
-
-
-class Grant(NamedTuple):
-    asked: str
-    gpu: Gpu
-    mig: MigDevice | None = None
-
-    @property
-    def name(self) -> str:
-        return f"{self.gpu.index}:{self.mig.index}" if self.mig else str(self.gpu.index)
-
-    @property
-    def uuid(self) -> str:
-        return (self.mig or self.gpu).uuid
+from gpu_runtime.node.model import Accelerator, DeviceNode
 
 
 class Device(NamedTuple):
@@ -77,7 +63,7 @@ class ProcView(NamedTuple):
 
 
 class Plan(NamedTuple):
-    grants: tuple[Grant, ...]
+    accelerators: tuple[Accelerator, ...]
     devices: tuple[Device, ...]
     groups: tuple[int, ...]
     """By the host's numbers."""

@@ -1,80 +1,120 @@
-"""Which devices a request's ids name."""
+"""Finds the accelerators that a request names, and checks that they meet its requirements."""
 
 from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.node.model import Gpu, MigDevice
-from gpu_runtime.plan.model import Grant
+from gpu_runtime.node.model import Accelerator, Gpu, Node, accelerators_of
+from gpu_runtime.plan.devices import node_paths
 from gpu_runtime.request.model import DeviceId, Request
+from gpu_runtime.request.requirements import Facts, check_requirement
 
-_SEE = "See `gpu-runtime-ctl list`."
 _MOST_LISTED = 16
 
 
-def names_of(gpu: Gpu, mig: MigDevice | None = None) -> list[str]:
-    if mig is None:
-        return [name for name in (str(gpu.index), gpu.uuid, gpu.bus_id) if name]
-    return [f"{gpu.index}:{mig.index}", mig.uuid, f"MIG-{gpu.uuid}/{mig.gpu_instance}/{mig.compute_instance}"]
+def select_accelerators(request: Request, node: Node, warnings: list[str]) -> tuple[Accelerator, ...]:
+    """Gives what the request names, by ids or by the nodes that it was given, and refuses a failed GPU."""
+    ids = _ids_behind(request.given_paths, node) if request.given_paths else request.ids
+    return resolve_ids(ids, request.source, node.gpus, warnings)
 
 
-def index_by_name(gpus: tuple[Gpu, ...]) -> dict[str, tuple[Gpu, MigDevice | None]]:
-    """By `DeviceId.key`."""
-    devices = [(gpu, mig) for gpu in gpus for mig in (None, *gpu.mig_devices)]
-    return {name.lower(): device for device in devices for name in names_of(*device)}
+def resolve_ids(
+    ids: tuple[DeviceId, ...], source: str, gpus: tuple[Gpu, ...], warnings: list[str]
+) -> tuple[Accelerator, ...]:
+    """Gives the accelerators that `source` names with these ids, in that order and each once.
 
-
-def select_devices(request: Request, gpus: tuple[Gpu, ...], warnings: list[str]) -> tuple[Grant, ...]:
-    if request.wants_all:
+    `all` leaves a failed GPU out, with a warning, unless no other is left.
+    """
+    if any(device_id.key == "all" for device_id in ids):
         failed = [gpu for gpu in gpus if gpu.fault]
         if failed and len(failed) == len(gpus):
-            raise _failed(request, "all", failed[0])
+            raise _failed(source, "all", failed[0])
         warnings += [f"`all` leaves out GPU {gpu.index} at {gpu.bus_id}: {gpu.fault}." for gpu in failed]
-        return tuple(
-            Grant("all", gpu, mig) for gpu in gpus if not gpu.fault for mig in (None, *gpu.mig_devices)
-        )
+        return tuple(accelerators_of([gpu for gpu in gpus if not gpu.fault]))
 
     by_name = index_by_name(gpus)
-    grants: dict[str, Grant] = {}
-    for each in request.ids:
-        if each.key not in by_name:
-            raise _unknown(request, each, gpus)
-        grant = Grant(each.text, *by_name[each.key])
-        if grant.gpu.fault:
-            raise _failed(request, each.text, grant.gpu)
-        grants.setdefault(grant.name, grant)
-    return tuple(grants.values())
+    chosen: dict[str, Accelerator] = {}
+    for device_id in ids:
+        accelerator = by_name.get(device_id.key)
+        if accelerator is None:
+            raise _unknown(source, device_id, gpus)
+        if accelerator.gpu.fault:
+            raise _failed(source, device_id.text, accelerator.gpu)
+        chosen.setdefault(accelerator.name, accelerator)
+    return tuple(chosen.values())
 
 
-def _failed(request: Request, asked: str, gpu: Gpu) -> Refusal:
+def names_of(accelerator: Accelerator) -> list[str]:
+    """Lists every name by which a request can ask for it."""
+    gpu, mig = accelerator
+    if mig is None:
+        return [name for name in (accelerator.name, gpu.uuid, gpu.bus_id) if name]
+    return [accelerator.name, mig.uuid, f"MIG-{gpu.uuid}/{mig.gpu_instance}/{mig.compute_instance}"]
+
+
+def index_by_name(gpus: tuple[Gpu, ...]) -> dict[str, Accelerator]:
+    """Maps each `DeviceId.key` that this node answers to onto its accelerator."""
+    return {
+        name.lower(): accelerator for accelerator in accelerators_of(gpus) for name in names_of(accelerator)
+    }
+
+
+def _ids_behind(paths: frozenset[str], node: Node) -> tuple[DeviceId, ...]:
+    """Names the accelerators whose nodes are all among `paths`. A GPU's MIG devices stand in for it."""
+    present = [found for found in accelerators_of(node.gpus) if paths.issuperset(node_paths(node, found))]
+    split = {found.gpu.index for found in present if found.mig}
+    meant = [found for found in present if found.mig or found.gpu.index not in split]
+    if len({found.gpu.index for found in meant}) == len(node.gpus):
+        # Every GPU is there, as for `all`, so one that has failed must not stop the others.
+        meant = [found for found in meant if not found.gpu.fault] or meant
+    return tuple(DeviceId(found.name, found.name) for found in meant)
+
+
+def _failed(source: str, asked: str, gpu: Gpu) -> Refusal:
     return Refusal(
-        f"{request.source} asks for {asked}, but GPU {gpu.index} at {gpu.bus_id} has failed: {gpu.fault}. "
-        "Ask for another GPU, and look for Xid lines in `dmesg`."
+        f"{source} asks for {asked}, but GPU {gpu.index} at {gpu.bus_id} has failed: {gpu.fault}",
+        cure="Ask for another GPU, and look for Xid lines in `dmesg`.",
+        code="devices.failed",
     )
 
 
-def _unknown(request: Request, asked: DeviceId, gpus: tuple[Gpu, ...]) -> Refusal:
+def _unknown(source: str, asked: DeviceId, gpus: tuple[Gpu, ...]) -> Refusal:
+    """Words the refusal of an id that names nothing. It lists what there is, in the kind of name that was used."""
     by_uuid = asked.key.startswith(("gpu-", "mig-"))
     if asked.is_mig:
         parent = next((gpu for gpu in gpus if gpu.fault and asked.key.startswith(f"{gpu.index}:")), None)
         if parent:
-            return _failed(request, asked.text, parent)
+            return _failed(source, asked.text, parent)
         names = [
-            f"{gpu.index}:{mig.index}" + (f" ({mig.uuid})" if by_uuid else "")
-            for gpu in gpus
-            for mig in gpu.mig_devices
+            f"{one.name} ({one.uuid})" if by_uuid else one.name for one in accelerators_of(gpus) if one.mig
         ]
-        wanted, has = (
-            f"MIG device {asked.text}",
-            f"MIG devices {_listed(names)}" if names else "no MIG devices",
-        )
+        wanted = f"MIG device {asked.text}"
+        has = f"MIG devices {_listed(names)}" if names else "no MIG devices"
     elif asked.key.isdigit():
-        wanted, has = f"GPU {asked.text}", "only GPU 0" if len(gpus) == 1 else f"GPUs 0-{len(gpus) - 1}"
+        wanted = f"GPU {asked.text}"
+        has = "only GPU 0" if len(gpus) == 1 else f"GPUs 0-{len(gpus) - 1}"
     else:
         wanted = asked.text if by_uuid else f"the GPU at {asked.text}"
         has = _listed([f"GPU {gpu.index} ({gpu.uuid if by_uuid else gpu.bus_id})" for gpu in gpus])
-    return Refusal(f"{request.source} asks for {wanted}, but this node has {has}. {_SEE}")
+    cause = f"{source} asks for {wanted}, but this node has {has}"
+    return Refusal(cause, cure="See `gpu-runtime-ctl list`.", code="devices.unknown")
 
 
 def _listed(names: list[str]) -> str:
     more = len(names) - _MOST_LISTED
     return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def check_requirements(request: Request, node: Node, accelerators: tuple[Accelerator, ...]) -> None:
+    """Refuses a request whose NVIDIA_REQUIRE_* variables do not hold for every one of its GPUs."""
+    for subject, facts in requirement_subjects(node, accelerators).items():
+        for requirement in request.requirements:
+            check_requirement(requirement, facts, subject)
+
+
+def requirement_subjects(node: Node, accelerators: tuple[Accelerator, ...]) -> dict[str, Facts]:
+    """Gives the facts that requirements are checked against, by name: one GPU of each kind, or else the node."""
+    of_node = Facts(node.cuda_version, node.driver.version)
+    kinds: dict[Facts, Gpu] = {}
+    for gpu, _ in accelerators:
+        kinds.setdefault(of_node._replace(arch=gpu.compute_capability, brand=gpu.brand), gpu)
+    return {f"GPU {gpu.index} ({gpu.name})": facts for facts, gpu in kinds.items()} or {"this node": of_node}

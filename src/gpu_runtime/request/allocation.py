@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import binascii
 
-from gpu_runtime.base import fastjson, wire
+from gpu_runtime.base import fastjson
 from gpu_runtime.base.values import NamedTuple
+from gpu_runtime.request import protobuf as wire
 from gpu_runtime.request.features import IMEX_VARIABLE
 from gpu_runtime.request.ids import id_key
 from gpu_runtime.request.sources import MOUNT_DIR, VISIBLE_DEVICES

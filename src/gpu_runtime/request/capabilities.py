@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from gpu_runtime.base.errors import Refusal, shown
+from gpu_runtime.base.errors import Refusal, quoted
+from gpu_runtime.config.settings import CAPABILITIES, Settings
 from gpu_runtime.request.ids import split_list
 from gpu_runtime.request.sources import is_legacy_image
-from gpu_runtime.settings.model import CAPABILITIES, Settings
 
 VARIABLE = "NVIDIA_DRIVER_CAPABILITIES"
 
@@ -22,7 +22,7 @@ def read_capabilities(env: dict[str, str], settings: Settings) -> frozenset[str]
     for name in names:
         if name not in CAPABILITIES:
             raise Refusal(
-                f"{VARIABLE} asks for {shown(name)}, which is not a capability. "
+                f"{VARIABLE} asks for {quoted(name)}, which is not a capability. "
                 f"Use all, or any of {', '.join(CAPABILITIES)}."
             )
         if name not in allowed:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpu_runtime.base import limits
-from gpu_runtime.base.errors import Refusal, shown
+from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.versions import is_number
 from gpu_runtime.request.model import DeviceId
 
@@ -31,7 +31,7 @@ def parse_ids(items: list[str], source: str) -> tuple[DeviceId, ...] | None:
         key = id_key(item)
         if key is None:
             raise Refusal(
-                f"{source} asks for {shown(item)}, which is not a GPU's name. Use all, none, an index (0), "
+                f"{source} asks for {quoted(item)}, which is not a GPU's name. Use all, none, an index (0), "
                 "a MIG index (0:1), a full UUID (GPU-... or MIG-...) or a PCI address. See `gpu-runtime-ctl list`."
             )
         ids.setdefault(key, DeviceId(item, key))

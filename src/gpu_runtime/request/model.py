@@ -1,23 +1,28 @@
+"""The values of a request: what it is read from, and what it says."""
+
 from __future__ import annotations
 
 from gpu_runtime.base.values import NamedTuple
 
 
-class Asker(NamedTuple):
+class RequestInput(NamedTuple):
     """The parts of a container's spec that can carry a request."""
 
     env: dict[str, str]
     mounts: tuple[tuple[str, str], ...] = ()
-    """Source and destination."""
+    """Each mount's source and destination."""
     annotations: dict[str, str] = {}  # noqa: RUF012
     privileged: bool = False
+    """Whether it has CAP_SYS_ADMIN, with which it could reach any GPU without us."""
 
 
 class DeviceId(NamedTuple):
+    """One name of a GPU or a MIG device, or `all`."""
+
     text: str
-    """As it was written."""
+    """The name as it was written, for messages."""
     key: str
-    """The same for every spelling of one name. `all` stands for every device."""
+    """The name in the one spelling that all of its spellings share."""
 
     @property
     def is_mig(self) -> bool:
@@ -25,24 +30,35 @@ class DeviceId(NamedTuple):
 
 
 class Requirement(NamedTuple):
+    """One NVIDIA_REQUIRE_* variable, such as NVIDIA_REQUIRE_CUDA and `cuda>=12.4`."""
+
     variable: str
     expression: str
 
 
 class Request(NamedTuple):
+    """The GPUs, and the parts of the driver, that a container asks for."""
+
     source: str
     """Where the ids came from, in words that can start a sentence."""
     ids: tuple[DeviceId, ...]
-    """Empty for `none`: the driver, but no GPU."""
+    """Empty for `none`, which gives the driver but no GPU."""
     capabilities: frozenset[str]
     requirements: tuple[Requirement, ...] = ()
     features: frozenset[str] = frozenset()
-    """Of mig-config, mig-monitor, gds, mofed, nvswitch and gdrcopy."""
+    """Names from `features.FEATURES`."""
     imex_channels: tuple[int, ...] = ()
+    given_paths: frozenset[str] = frozenset()
+    """In place of ids: the nodes that an engine has put in already, from a CDI spec. Their GPUs are meant."""
+    unwanted_files: tuple[str, ...] = ()
+    """A driver's file is left out if its path contains one of these, as for --no-persistenced."""
+
+    def leaves_out(self, path: str) -> bool:
+        return any(part in path for part in self.unwanted_files)
 
     @property
     def wants_all(self) -> bool:
-        return any(each.key == "all" for each in self.ids)
+        return any(device_id.key == "all" for device_id in self.ids)
 
     @property
     def wants_compute(self) -> bool:
@@ -55,3 +71,16 @@ class Request(NamedTuple):
     @property
     def manages_mig(self) -> bool:
         return not self.features.isdisjoint(("mig-config", "mig-monitor"))
+
+
+class Requested(NamedTuple):
+    """All that a container asks for, after the operator's policy has had its say."""
+
+    request: Request | None = None
+    cdi_names: tuple[str, ...] = ()
+    was_withheld: bool = False
+    """Whether policy took something away. Docker's prestart hook must then not grant it after all."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.request is None and not self.cdi_names

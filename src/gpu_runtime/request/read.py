@@ -1,27 +1,46 @@
-"""A container's whole request."""
+"""Reads a container's whole request."""
 
 from __future__ import annotations
 
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.request.capabilities import read_capabilities
-from gpu_runtime.request.cdi import split_device_list
+from gpu_runtime.request.cdi import annotated_names, is_nvidias, split_cdi_names
 from gpu_runtime.request.features import read_features, read_imex_channels
-from gpu_runtime.request.ids import parse_ids
-from gpu_runtime.request.model import Asker, Request
+from gpu_runtime.request.ids import ALL, parse_ids
+from gpu_runtime.request.model import Request, Requested, RequestInput
 from gpu_runtime.request.requirements import read_requirements
-from gpu_runtime.settings.model import Settings
+from gpu_runtime.request.sources import find_device_list
 
 
-def read_request(asker: Asker, settings: Settings, warnings: list[str]) -> Request | None:
-    """None if it is no GPU container. What was asked for but is ignored goes to `warnings`."""
-    source, items, _ = split_device_list(asker, settings, warnings)
-    ids = parse_ids(items, source)
+def read_requested(given: RequestInput, settings: Settings, warnings: list[str]) -> Requested:
+    """Reads the GPUs and the CDI devices that a container asks for. What is ignored goes to `warnings`."""
+    annotated = annotated_names(given, settings)
+    if any(map(is_nvidias, annotated)):
+        # A device plugin has chosen the GPUs, and the image's `all` must not add to them.
+        return Requested(cdi_names=tuple(dict.fromkeys(annotated)))
+
+    device_list = find_device_list(given, settings, warnings)
+    items, named = split_cdi_names(device_list, settings)
+    cdi_names = tuple(dict.fromkeys([*annotated, *named]))
+    ids = parse_ids(items, device_list.source)
     if ids is None:
-        return None
-    return Request(
-        source=source,
+        return Requested(None, cdi_names, device_list.was_withheld)
+    request = Request(
+        source=device_list.source,
         ids=ids,
-        capabilities=read_capabilities(asker.env, settings),
-        requirements=read_requirements(asker.env, settings),
-        features=read_features(asker, ids, settings, warnings),
-        imex_channels=read_imex_channels(asker, settings, warnings),
+        capabilities=read_capabilities(given.env, settings),
+        requirements=read_requirements(given.env, settings),
+        features=read_features(given, ids, settings, warnings),
+        imex_channels=read_imex_channels(given, settings, warnings),
     )
+    return Requested(request, cdi_names)
+
+
+def request_for_everything(source: str, settings: Settings) -> Request:
+    """Asks for every GPU and every allowed capability, for a way in that cannot see the container."""
+    return Request(source, (ALL,), frozenset(settings.allowed_capabilities))
+
+
+def request_for_nodes(paths: frozenset[str], settings: Settings) -> Request:
+    """Asks for the GPUs whose nodes an engine has already given to a container, from one of our CDI specs."""
+    return request_for_everything("CDI", settings)._replace(ids=(), given_paths=paths)

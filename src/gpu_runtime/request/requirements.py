@@ -8,12 +8,12 @@ term from the future still starts where an earlier alternative holds.
 from __future__ import annotations
 
 from gpu_runtime.base import limits
-from gpu_runtime.base.errors import Refusal, shown
+from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.base.versions import parse_version
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.request.model import Requirement
 from gpu_runtime.request.sources import is_legacy_image
-from gpu_runtime.settings.model import Settings
 
 _PREFIX = "NVIDIA_REQUIRE_"
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")
@@ -52,7 +52,7 @@ def read_requirements(env: dict[str, str], settings: Settings) -> tuple[Requirem
         major, minor = [*env["CUDA_VERSION"].split("."), "0"][:2]
         if parse_version(f"{major}.{minor}") is None:
             raise Refusal(
-                f"CUDA_VERSION is {shown(env['CUDA_VERSION'])}, which is no version such as 12.4. "
+                f"CUDA_VERSION is {quoted(env['CUDA_VERSION'])}, which is no version such as 12.4. "
                 f"Correct it, or {_BYPASS}."
             )
         found.append(Requirement("CUDA_VERSION", f"cuda>={major}.{minor}"))
@@ -94,7 +94,7 @@ def satisfying_alternative(requirement: Requirement, facts: Facts) -> str | None
             return term_holds(term, facts)
         except ValueError as error:
             raise Refusal(
-                f"{shown(requirement.variable)[1:-1]} has the term {shown(term)}, but {error}. "
+                f"{quoted(requirement.variable)[1:-1]} has the term {quoted(term)}, but {error}. "
                 f"Correct it, or {_BYPASS}."
             ) from None
 
@@ -107,13 +107,13 @@ def check_requirement(requirement: Requirement, facts: Facts, subject: str) -> N
         return
     alternatives = _alternatives(requirement.expression)
     terms, failing = min(((terms, _failing(terms, facts)) for terms in alternatives), key=_distance)
-    needs = shown(",".join(terms), 200)
+    needs = quoted(",".join(terms), 200)
     if len(alternatives) > 1:
         needs = f"one of {len(alternatives)} alternatives, of which the nearest is {needs}"
     if len(failing) < len(terms):
-        needs += f" (failing: {shown(','.join(failing), 200)})"
+        needs += f" (failing: {quoted(','.join(failing), 200)})"
     raise Refusal(
-        f"the image's {shown(requirement.variable)[1:-1]} is not met: it needs {needs}, but {subject} has "
+        f"the image's {quoted(requirement.variable)[1:-1]} is not met: it needs {needs}, but {subject} has "
         f"{facts.describe()}. Upgrade the driver, use an image made for this node, or {_BYPASS}."
     )
 

@@ -5,57 +5,72 @@ from __future__ import annotations
 import os
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.values import NamedTuple
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.request.ids import split_list
-from gpu_runtime.request.model import Asker
-from gpu_runtime.settings.model import Settings
+from gpu_runtime.request.model import RequestInput
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 MOUNT_DIR = "/var/run/nvidia-container-devices"
 
 
+class DeviceList(NamedTuple):
+    """The devices that a container names, before they are told apart into ids and CDI names."""
+
+    source: str
+    """Where they came from, in words that can start a sentence."""
+    items: list[str]
+    from_mounts: bool = False
+    was_withheld: bool = False
+    """Whether the list is empty only because the container may not ask by its environment."""
+
+
 def is_legacy_image(env: dict[str, str]) -> bool:
-    """Built before the NVIDIA_* variables existed, when CUDA_VERSION alone asked for every GPU."""
+    """Whether the image is older than the NVIDIA_* variables. In those, CUDA_VERSION alone asks for every GPU."""
     return bool(env.get("CUDA_VERSION")) and not env.get("NVIDIA_REQUIRE_CUDA")
 
 
-def trusts_environment(asker: Asker, settings: Settings) -> bool:
-    return asker.privileged or settings.accept_env_when_unprivileged
+def trusts_environment(given: RequestInput, settings: Settings) -> bool:
+    """Whether this container may ask by its variables, which its image can set as well as its engine."""
+    return given.privileged or settings.accept_env_when_unprivileged
 
 
-def mounted_names(asker: Asker, settings: Settings) -> list[str]:
-    """What is asked for by mounting /dev/null, which an image cannot do for itself."""
+def mounted_names(given: RequestInput, settings: Settings) -> list[str]:
+    """Lists the names that are asked for by mounting /dev/null under MOUNT_DIR, which an image cannot do."""
     if not settings.accept_volume_mounts:
         return []
     paths = [
-        os.path.normpath(path) for source, path in asker.mounts if os.path.normpath(source) == "/dev/null"
+        os.path.normpath(path) for source, path in given.mounts if os.path.normpath(source) == "/dev/null"
     ]
-    return [path[len(MOUNT_DIR) + 1 :] for path in paths if path.startswith(MOUNT_DIR + "/")]
+    return [path.removeprefix(MOUNT_DIR + "/") for path in paths if path.startswith(MOUNT_DIR + "/")]
 
 
-def find_device_list(asker: Asker, settings: Settings, warnings: list[str]) -> tuple[str, list[str]]:
-    """The source's name, and its items."""
-    mounted = [name for name in mounted_names(asker, settings) if not name.startswith("imex/")]
+def find_device_list(given: RequestInput, settings: Settings, warnings: list[str]) -> DeviceList:
+    """Takes the list from the container's mounts, or else from its environment."""
+    mounted = [name for name in mounted_names(given, settings) if not name.startswith("imex/")]
     if mounted:
-        return f"a mount under {MOUNT_DIR}", mounted
+        return DeviceList(f"a mount under {MOUNT_DIR}", mounted, from_mounts=True)
 
-    source, items = _from_environment(asker.env, settings)
+    source, items = _from_environment(given.env, settings)
     if not items or "void" in map(str.lower, items):
-        return source, []
-    if not trusts_environment(asker, settings):
+        return DeviceList(source, [])
+    if not trusts_environment(given, settings):
         warnings.append(
             f"{source} is ignored, and the container gets no GPU: it lacks CAP_SYS_ADMIN, "
             "and requests.accept-env-when-unprivileged is false."
         )
-        return source, []
+        return DeviceList(source, [], was_withheld=True)
     if MOUNT_DIR in items and not settings.accept_volume_mounts:
         raise Refusal(
-            f"{source} says that the GPUs are named by volume mounts, which this node does not accept. Set "
-            "requests.accept-volume-mounts to true, or the device plugin's deviceListStrategy to envvar."
+            f"{source} says that the GPUs are named by volume mounts, which this node does not accept",
+            cure="Set requests.accept-volume-mounts to true, or the device plugin's deviceListStrategy to envvar.",
+            code="request.mounts-not-accepted",
         )
-    return source, [item for item in items if item != MOUNT_DIR]
+    return DeviceList(source, [item for item in items if item != MOUNT_DIR])
 
 
 def _from_environment(env: dict[str, str], settings: Settings) -> tuple[str, list[str]]:
+    """Gives the variable that counts, and its items. Swarm's variables come before NVIDIA_VISIBLE_DEVICES."""
     present = [name for name in settings.swarm_variables if name in env]
     if present:
         return " and ".join(present), [item for name in present for item in split_list(env[name], name)]
@@ -65,5 +80,5 @@ def _from_environment(env: dict[str, str], settings: Settings) -> tuple[str, lis
 
 
 def request_markers(settings: Settings) -> list[str]:
-    """Text that these settings add to what the launcher seeks in a spec before it skips Python."""
+    """Lists the words that, under these settings, also mark a request. The launcher greps a spec for them."""
     return [*settings.swarm_variables, *settings.cdi_annotation_prefixes]

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from gpu_runtime.base.documents import load_yaml
+from gpu_runtime.config.documents import load_yaml
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30))
 

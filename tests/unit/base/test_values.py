@@ -5,7 +5,7 @@ import typing
 
 import pytest
 
-from gpu_runtime.base.errors import reason, shown
+from gpu_runtime.base.errors import quoted, reason
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.base.versions import parse_version
 
@@ -62,8 +62,8 @@ def test_versions(text, version):
 
 
 def test_quoted_text_cannot_flood_a_message_or_steer_a_terminal():
-    assert shown("a\x1b[2J\n") == r"'a\x1b[2J\n'"
-    assert shown("x" * 1000, 3) == "'xxx...'"
+    assert quoted("a\x1b[2J\n") == r"'a\x1b[2J\n'"
+    assert quoted("x" * 1000, 3) == "'xxx...'"
 
 
 @pytest.mark.parametrize(

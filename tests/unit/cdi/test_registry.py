@@ -102,7 +102,7 @@ def test_a_files_common_edits_come_once_and_first(dirs):
 
     edits = resolve(load(dirs), ("example.com/card=b", "example.com/card=a"))
 
-    assert [each["env"] for _, each in edits] == [["COMMON=1"], ["B=1"], ["A=1"]]
+    assert [f"{name}={value}" for name, value, _ in edits.env] == ["COMMON=1", "B=1", "A=1"]
 
 
 def test_the_cache_follows_the_files(dirs, tmp_path):

@@ -6,12 +6,12 @@ import struct
 
 import pytest
 
-from gpu_runtime.diagnostics.holders.model import Container, Pod
-from gpu_runtime.diagnostics.holders.names import Names
-from gpu_runtime.diagnostics.holders.nodes import character_devices
-from gpu_runtime.diagnostics.holders.origins import Origin, Origins
-from gpu_runtime.diagnostics.holders.processes import Process, is_running
-from gpu_runtime.diagnostics.holders.programs import verdict
+from gpu_runtime.diagnostics.ps.model import Container, Pod
+from gpu_runtime.diagnostics.ps.names import Names
+from gpu_runtime.diagnostics.ps.nodes import character_devices
+from gpu_runtime.diagnostics.ps.origins import Origin, Origins
+from gpu_runtime.diagnostics.ps.processes import Process, is_running
+from gpu_runtime.diagnostics.ps.programs import verdict
 
 LABELS = {
     "io.kubernetes.pod.namespace": "ml",

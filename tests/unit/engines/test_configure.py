@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import tomlkit
 
-from gpu_runtime import engines
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.engines import Wanted
+from gpu_runtime.install import engines
+from gpu_runtime.install.engines import Wanted
 
 REPO = Path(__file__).parents[3]
 OURS = "/usr/local/bin/gpu-runtime"

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.engines import jsontext, tomltext, tree
-from gpu_runtime.engines.document import parse_document
+from gpu_runtime.install.engines import jsontext, tomltext, tree
+from gpu_runtime.install.engines.document import parse_document
 
 KEY = ("a", "b.c", "new")
 VALUE = {"x": "y", "options": {"z": True}}

@@ -11,10 +11,9 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from gpu_runtime import engines
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl import install as commands
-from gpu_runtime.install import add, programs, record, transaction
+from gpu_runtime.install import add, engines, programs, record, transaction
 from gpu_runtime.linux import files, identity
 
 SAMPLES = Path(__file__).parents[4] / "shared/samples"

@@ -11,8 +11,8 @@ from urllib.parse import parse_qs, urlsplit
 
 import yaml
 
+from gpu_runtime.kubernetes.common.wire import dial
 from gpu_runtime.kubernetes.dra import api
-from gpu_runtime.kubernetes.wire import dial
 from tests.unit.kubernetes.kubelet import Plugin, eventually
 
 DRIVER, NODE = "gpu.nvidia.com", "node-a"

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
+from gpu_runtime.kubernetes.common.wire import dial
 from gpu_runtime.kubernetes.device_plugin.api import messages
-from gpu_runtime.kubernetes.wire import dial
 
 GPU = "nvidia.com/gpu"
 COMMAND = [sys.executable, "-c", "from gpu_runtime.cli.device_plugin import main; main()"]

@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from gpu_runtime.cdi.registry import load_registry
-from gpu_runtime.kubernetes.podresources import list_resources
+from gpu_runtime.kubernetes.common.podresources import list_resources
 from gpu_runtime.simulator import build_node
 from tests.unit.kubernetes.dra import DRIVER, NODE, Site
 from tests.unit.kubernetes.kubelet import GPU, eventually

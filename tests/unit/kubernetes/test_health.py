@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from gpu_runtime.kubernetes.health.policy import read_policy
+from gpu_runtime.node.health.policy import read_policy
 from tests.unit.kubernetes.kubelet import GPU, eventually
 
 pytestmark = pytest.mark.private

@@ -6,10 +6,10 @@ import random
 import pytest
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.kubernetes.common.selection import Selection
 from gpu_runtime.kubernetes.device_plugin.config import Config, Share
 from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
 from gpu_runtime.kubernetes.device_plugin.resources import GPU, make_resources
-from gpu_runtime.kubernetes.selection import Selection
 from gpu_runtime.node.model import Gpu, MigDevice
 
 

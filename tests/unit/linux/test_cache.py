@@ -77,9 +77,9 @@ def test_a_killed_writers_file_is_swept_but_a_live_ones_is_not(entry):
 
 
 def test_a_stamp_follows_its_file(entry):
-    first = cache.stamp(str(entry))
-    assert cache.stamp(str(entry)) == first
+    first = files.stamp(str(entry))
+    assert files.stamp(str(entry)) == first
     files.replace_file(str(entry), entry.read_bytes())
-    assert cache.stamp(str(entry)) != first
+    assert files.stamp(str(entry)) != first
     entry.unlink()
-    assert cache.stamp(str(entry)) is None
+    assert files.stamp(str(entry)) is None

@@ -1,11 +1,14 @@
 import pytest
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.oci.spec import read_asker
+from gpu_runtime.oci.spec import read_request_input
 
 
 def test_the_last_value_of_a_variable_wins():
-    assert read_asker({"process": {"env": ["A=all", "BARE", "A=0", "B=x=y"]}}).env == {"A": "0", "B": "x=y"}
+    assert read_request_input({"process": {"env": ["A=all", "BARE", "A=0", "B=x=y"]}}).env == {
+        "A": "0",
+        "B": "x=y",
+    }
 
 
 @pytest.mark.parametrize(
@@ -18,7 +21,7 @@ def test_the_last_value_of_a_variable_wins():
     ],
 )
 def test_privileged_means_sys_admin_in_the_bounding_set(capabilities, privileged):
-    assert read_asker({"process": {"capabilities": capabilities}}).privileged is privileged
+    assert read_request_input({"process": {"capabilities": capabilities}}).privileged is privileged
 
 
 @pytest.mark.parametrize(
@@ -32,4 +35,4 @@ def test_privileged_means_sys_admin_in_the_bounding_set(capabilities, privileged
 )
 def test_a_field_of_the_wrong_type_is_named(spec, cause):
     with pytest.raises(Refusal, match=cause):
-        read_asker(spec)
+        read_request_input(spec)

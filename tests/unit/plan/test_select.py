@@ -2,9 +2,8 @@ import pytest
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.node.model import Gpu, MigDevice
-from gpu_runtime.plan.select import select_devices
+from gpu_runtime.plan.select import resolve_ids
 from gpu_runtime.request.ids import parse_ids
-from gpu_runtime.request.model import Request
 
 MIGS = (
     MigDevice(index=0, uuid="MIG-c0", profile="3g.40gb", gpu_instance=2, compute_instance=0, memory=1),
@@ -18,8 +17,8 @@ LARGE = tuple(WHOLE._replace(index=index) for index in range(20))
 
 
 def select(text, gpus=NODE, warnings=None):
-    request = Request(source="SOURCE", ids=parse_ids(text.split(","), "SOURCE"), capabilities=frozenset())
-    return [grant.name for grant in select_devices(request, gpus, [] if warnings is None else warnings)]
+    ids = parse_ids(text.split(","), "SOURCE")
+    return [grant.name for grant in resolve_ids(ids, "SOURCE", gpus, [] if warnings is None else warnings)]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 import pytest
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.request.model import Asker
-from gpu_runtime.request.read import read_request
-from gpu_runtime.settings.model import Settings
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.request.model import RequestInput
+from gpu_runtime.request.read import read_requested
 
 DEVICES, CAPS, IMEX = "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_IMEX_CHANNELS"
 MOUNTS = "/var/run/nvidia-container-devices"
@@ -25,8 +25,8 @@ FEATURES = {
 
 def read(env, mounted=(), *, privileged=False, source="/dev/null", warnings=None, **settings):
     mounts = tuple((source, f"{MOUNTS}/{name}") for name in mounted)
-    asker = Asker(env=env, mounts=mounts, privileged=privileged)
-    return read_request(asker, Settings(**settings), [] if warnings is None else warnings)
+    asker = RequestInput(env=env, mounts=mounts, privileged=privileged)
+    return read_requested(asker, Settings(**settings), [] if warnings is None else warnings).request
 
 
 @pytest.mark.parametrize(

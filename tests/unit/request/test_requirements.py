@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.request.model import Requirement
 from gpu_runtime.request.requirements import (
     Facts,
@@ -14,7 +15,6 @@ from gpu_runtime.request.requirements import (
     read_requirements,
     satisfying_alternative,
 )
-from gpu_runtime.settings.model import Settings
 from tests.unit.properties import seeded
 
 A100 = Facts(cuda="12.10", driver="535.104.05", arch="8.0", brand="Tesla")

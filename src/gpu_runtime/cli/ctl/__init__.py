@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from gpu_runtime import __version__
+from gpu_runtime.base.failure import as_refusal
 from gpu_runtime.cli.ctl import cdi, config, demo, doctor, explain, gpus, install, ps, simulate
-from gpu_runtime.cli.failure import message_of
 
 app = typer.Typer(
     help="Set up gpu-runtime, and see what it does.",
@@ -50,4 +50,4 @@ def main() -> None:
     try:
         app(prog_name="gpu-runtime-ctl")
     except Exception as error:
-        sys.exit(f"gpu-runtime-ctl: {message_of(error)}")
+        sys.exit(f"gpu-runtime-ctl: {as_refusal(error)}")

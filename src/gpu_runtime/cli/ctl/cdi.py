@@ -8,13 +8,13 @@ import typer
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cdi import generate as generating
+from gpu_runtime.cdi import publish
 from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.cdi.schema import VERSIONS
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_warnings
+from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.diagnostics.specs import check_specs
-from gpu_runtime.flows import publish
 from gpu_runtime.linux import identity
-from gpu_runtime.settings.load import find_config, load_settings
 
 app = typer.Typer(help="Write, list and check CDI specs.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -65,13 +65,15 @@ def generate(
         )
     config = find_config()
     settings = load_settings(config)
-    recipe = publish.Recipe(publish.hook_command(config, hook_path), version)
+    hook = publish.hook_command(
+        publish.hook_program(hook_path), settings, settings, publish.config_to_name(config)
+    )
     warnings: list[str] = []
     node = publish.load_whole_node(settings, warnings, load_modules=identity.is_real_root())
-    spec = publish.describe_node(node, settings, recipe)
+    spec = generating.make_spec(node, settings, generating.general_devices(node), hook, version=version)
     if not path:
         sys.stdout.buffer.write(generating.encode_spec(spec, encoding or "yaml"))
-    elif rivals := publish.rivals(path, spec):
+    elif rivals := publish.conflicting_specs(path, spec):
         raise Refusal(
             f"{rivals[0]} already defines these devices, and engines would accept neither spec. "
             "Remove it, or give it as --output to replace it."
@@ -141,8 +143,8 @@ def watch(
     Example:
       sudo gpu-runtime-ctl cdi watch
     """
-    from gpu_runtime.flows.watch import Watcher
+    from gpu_runtime.service.cdi_watch import Watcher
 
     publish.encoding_of(str(output))
-    publish.hook_command("", hook_path)
+    publish.hook_program(hook_path)
     Watcher(str(output.absolute()), hook_path, version).run(interval)

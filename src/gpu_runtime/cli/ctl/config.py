@@ -8,9 +8,9 @@ import yaml
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
-from gpu_runtime.settings.keys import FORMAT_VERSION, KEYS
-from gpu_runtime.settings.load import INCUMBENT_CONFIG, find_config, read_config, settings_with
-from gpu_runtime.settings.parse import Parsed, is_incumbent, parse_config
+from gpu_runtime.config.keys import FORMAT_VERSION, KEYS
+from gpu_runtime.config.load import INCUMBENT_CONFIG, find_config, read_config, settings_with
+from gpu_runtime.config.parse import Parsed, is_incumbent, parse_config
 
 
 def config(

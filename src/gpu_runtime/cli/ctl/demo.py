@@ -10,14 +10,14 @@ import typer
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl.simulate import build
+from gpu_runtime.config.load import find_config, load_settings
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.diagnostics import probe
 from gpu_runtime.linux import identity
 from gpu_runtime.node import procfs
 from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import Gpu, Node, gpu_path
 from gpu_runtime.oci.runtime import find_runtime
-from gpu_runtime.settings.load import find_config, load_settings
-from gpu_runtime.settings.model import Settings
 
 _SCRIPT = """
 echo '$ nvidia-smi -L'; nvidia-smi -L || exit

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json
+from gpu_runtime.config.load import find_config
 from gpu_runtime.diagnostics.doctor import CHECKS, PROBE, examine
 from gpu_runtime.diagnostics.doctor.finding import FAILURE, OK, SKIPPED, STATUSES, WARNING, Finding, counted
 from gpu_runtime.diagnostics.doctor.host import read_host
-from gpu_runtime.settings.load import find_config
 
 _STYLES = {OK: "green", WARNING: "bold yellow", FAILURE: "bold red", SKIPPED: "dim"}
 _STATUS_WIDTH, _NAME_WIDTH = 9, 13

@@ -9,13 +9,13 @@ from typing import Annotated
 
 import typer
 
-from gpu_runtime.base.errors import Refusal, shown
+from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json
+from gpu_runtime.config.load import find_config
 from gpu_runtime.diagnostics import explain as explaining
 from gpu_runtime.diagnostics.explain import Explanation
 from gpu_runtime.oci import spec as specs
 from gpu_runtime.oci.bundle import load_bundle
-from gpu_runtime.settings.load import find_config
 
 
 def explain(
@@ -41,7 +41,7 @@ def explain(
     """
     for entry in env or ():
         if entry.find("=") < 1:
-            raise Refusal(f"-e takes VAR=VALUE, but was given {shown(entry)}.")
+            raise Refusal(f"-e takes VAR=VALUE, but was given {quoted(entry)}.")
     place = directory or bundle
     if place or not env:
         if not place and not os.path.exists("config.json"):
@@ -120,6 +120,6 @@ def _requirement_rows(check: explaining.Row) -> list[tuple[str, str]]:
     has = ", ".join(f"{name} {value}" for name, value in check["has"].items() if value is not None)
     outcome = "not met" if check["met_by"] is None else f"met by {check['met_by']}"
     return [
-        (check["variable"], f"{shown(check['expression'], 100)}: {outcome}"),
+        (check["variable"], f"{quoted(check['expression'], 100)}: {outcome}"),
         ("", f"{check['subject']} has {has}"),
     ]

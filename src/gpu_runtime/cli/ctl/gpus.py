@@ -3,10 +3,10 @@ from __future__ import annotations
 import sys
 
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table
+from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.node.load import Scope, load_node
-from gpu_runtime.node.model import Gpu, Node, gpu_path
+from gpu_runtime.node.model import Accelerator, Gpu, Node, gpu_path
 from gpu_runtime.plan.select import names_of
-from gpu_runtime.settings.load import find_config, load_settings
 
 
 def list_gpus(as_json: JsonFlag = False) -> None:
@@ -61,7 +61,7 @@ def _report(node: Node) -> dict[str, object]:
             "index": gpu.index,
             "uuid": gpu.uuid or None,
             "name": gpu.name,
-            "names": names_of(gpu),
+            "names": names_of(Accelerator(gpu)),
             "bus_id": gpu.bus_id,
             "minor": gpu.minor,
             "brand": gpu.brand,
@@ -74,7 +74,7 @@ def _report(node: Node) -> dict[str, object]:
                 {
                     "index": mig.index,
                     "uuid": mig.uuid,
-                    "names": names_of(gpu, mig),
+                    "names": names_of(Accelerator(gpu, mig)),
                     "profile": mig.profile,
                     "gpu_instance": mig.gpu_instance,
                     "compute_instance": mig.compute_instance,

@@ -7,21 +7,22 @@ from typing import Annotated
 
 import typer
 
-from gpu_runtime import engines
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_warnings
-from gpu_runtime.engines.read import find_engine
+from gpu_runtime.config.load import find_config, load_settings, settings_or_defaults
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.install import engines
 from gpu_runtime.install.add import plan_install
+from gpu_runtime.install.engines.read import find_engine
 from gpu_runtime.install.launchers import WRAPPER
 from gpu_runtime.install.outcome import Outcome, unified_diff
 from gpu_runtime.install.record import default_bin_dir
 from gpu_runtime.install.remove import plan_uninstall
 from gpu_runtime.install.transaction import Link, Step, carry_out
 from gpu_runtime.linux import identity
-from gpu_runtime.node import host, kept, procfs
-from gpu_runtime.settings.load import find_config, load_settings, settings_or_defaults
-from gpu_runtime.settings.model import Settings
+from gpu_runtime.node import host, procfs
+from gpu_runtime.node.driver import kept
 
 Engines = Annotated[
     list[str] | None,

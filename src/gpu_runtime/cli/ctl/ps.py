@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
-from gpu_runtime.diagnostics.holders.find import find_holders
-from gpu_runtime.diagnostics.holders.model import Device, Holding
-from gpu_runtime.kubernetes.podresources import Resources, list_resources
-from gpu_runtime.settings.load import find_config, load_settings
+from gpu_runtime.config.load import find_config, load_settings
+from gpu_runtime.diagnostics.ps.find import find_holders
+from gpu_runtime.diagnostics.ps.model import Device, Holding
+from gpu_runtime.kubernetes.common.podresources import Resources, list_resources
 
 _LONGEST_CELL = 320  # a namespace and a pod's name
 

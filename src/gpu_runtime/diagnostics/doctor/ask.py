@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gpu_runtime.engines import tree
+from gpu_runtime.install.engines import tree
 
 SECONDS = 5
 _MAX_BYTES = 1 << 24

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.keys import KEYS
+from gpu_runtime.config.load import INCUMBENT_CONFIG, read_config
+from gpu_runtime.config.parse import parse_config
 from gpu_runtime.diagnostics.doctor.finding import (
     Finding,
     failure,
@@ -14,9 +17,6 @@ from gpu_runtime.diagnostics.doctor.finding import (
     warning,
 )
 from gpu_runtime.diagnostics.doctor.host import Host
-from gpu_runtime.settings.keys import KEYS
-from gpu_runtime.settings.load import INCUMBENT_CONFIG, read_config
-from gpu_runtime.settings.parse import parse_config
 
 _CHECK = "gpu-runtime-ctl config"
 _POLICY = ("requests.", "features.", "cdi-annotation-prefixes", "create-imex-channels", "device-groups")

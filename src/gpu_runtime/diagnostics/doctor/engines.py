@@ -6,7 +6,6 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from gpu_runtime import engines
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cdi.generate import KIND
 from gpu_runtime.cdi.registry import load_registry
@@ -27,10 +26,11 @@ from gpu_runtime.diagnostics.doctor.finding import (
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.diagnostics.doctor.processes import others_are_hidden
 from gpu_runtime.diagnostics.doctor.survey import Engine
+from gpu_runtime.install import engines
 from gpu_runtime.install.launchers import HOOK
 from gpu_runtime.install.programs import DOCKER_HOOK
 from gpu_runtime.linux import files
-from gpu_runtime.oci.runtime import is_ours
+from gpu_runtime.linux.programs import is_ours
 
 FOR_KUBERNETES = ("containerd", "crio")
 _OCI_HOOK_DIRS = ("/usr/share/containers/oci/hooks.d", "/etc/containers/oci/hooks.d")

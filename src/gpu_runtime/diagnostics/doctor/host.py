@@ -7,12 +7,12 @@ import os
 from dataclasses import dataclass
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.keys import KEYS
+from gpu_runtime.config.load import read_config, settings_with
+from gpu_runtime.config.parse import Parsed, parse_config
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.diagnostics.doctor.survey import Engine, find_engines
 from gpu_runtime.node.model import DeviceNode, Driver, Gpu
-from gpu_runtime.settings.keys import KEYS
-from gpu_runtime.settings.load import read_config, settings_with
-from gpu_runtime.settings.model import Settings
-from gpu_runtime.settings.parse import Parsed, parse_config
 
 
 @dataclass

@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 
+from gpu_runtime.config import load
 from gpu_runtime.diagnostics.doctor.finding import (
     Finding,
     failure,
@@ -18,8 +19,7 @@ from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.install.launchers import HOOK, NVIDIA_NAMES, WRAPPER, has_nvidia_names
 from gpu_runtime.install.record import default_bin_dir
 from gpu_runtime.linux import files, identity
-from gpu_runtime.oci.runtime import LAUNCHER_MARK, find_programs
-from gpu_runtime.settings import load
+from gpu_runtime.linux.programs import LAUNCHER_MARK, find_programs
 
 
 def check(host: Host) -> Iterator[Finding]:

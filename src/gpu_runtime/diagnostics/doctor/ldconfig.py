@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.container.ldconfig import find_ldconfig
+from gpu_runtime.container.linker.ldconfig import find_ldconfig
 from gpu_runtime.diagnostics.doctor.finding import (
     FAILURE,
     WARNING,

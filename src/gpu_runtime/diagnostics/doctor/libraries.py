@@ -14,7 +14,7 @@ from gpu_runtime.diagnostics.doctor.finding import (
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import files
 from gpu_runtime.node import procfs
-from gpu_runtime.node.discover import discover_driver
+from gpu_runtime.node.driver.discover import discover_driver
 from gpu_runtime.node.inventory import load_driver
 
 

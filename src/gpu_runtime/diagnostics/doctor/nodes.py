@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.diagnostics.doctor.finding import (
     FAILURE,
     WARNING,
@@ -16,7 +17,6 @@ from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.node import procfs
 from gpu_runtime.node.devices import existing_node, read_devices
 from gpu_runtime.node.model import DeviceNode, Gpu
-from gpu_runtime.settings.model import Settings
 
 
 def made_at_start(settings: Settings) -> bool:

@@ -15,7 +15,8 @@ from gpu_runtime.diagnostics.doctor.finding import (
 )
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import identity
-from gpu_runtime.node import nvml, procfs
+from gpu_runtime.node import procfs
+from gpu_runtime.node.nvml import client as nvml
 
 _KERNEL_LOG = "sudo dmesg | grep -e NVRM -e Xid"
 

@@ -10,7 +10,7 @@ from gpu_runtime.diagnostics.doctor.finding import (
     warning,
 )
 from gpu_runtime.diagnostics.doctor.host import Host
-from gpu_runtime.node.services import find_services
+from gpu_runtime.node.driver.services import find_services
 
 
 def check(host: Host) -> Iterator[Finding]:

@@ -6,17 +6,17 @@ import os
 import shutil
 from typing import NamedTuple
 
-from gpu_runtime import engines
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.diagnostics.doctor import ask
 from gpu_runtime.diagnostics.doctor.ask import Runtimes
 from gpu_runtime.diagnostics.doctor.processes import Process, list_processes
-from gpu_runtime.engines import rancher, tree
-from gpu_runtime.engines.docker import SNAP_CONFIG
-from gpu_runtime.engines.document import merged_data
-from gpu_runtime.engines.engine import user_config
+from gpu_runtime.install import engines
+from gpu_runtime.install.engines import rancher, tree
+from gpu_runtime.install.engines.docker import SNAP_CONFIG
+from gpu_runtime.install.engines.document import merged_data
+from gpu_runtime.install.engines.engine import user_config
 from gpu_runtime.install.launchers import WRAPPER
-from gpu_runtime.oci.runtime import SYSTEM_PATH, find_programs, is_ours
+from gpu_runtime.linux.programs import SYSTEM_PATH, find_programs, is_ours
 
 _DAEMONS = {"dockerd": "docker", "containerd": "containerd", "crio": "crio"}
 _KUBELETS = ("kubelet", "kubelite", "k3s", "k3s-server", "k3s-agent")

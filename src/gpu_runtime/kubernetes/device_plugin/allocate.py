@@ -6,18 +6,17 @@ import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpu_runtime.base.errors import Refusal, shown
+from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.kubernetes.device_plugin.config import Config
 from gpu_runtime.kubernetes.device_plugin.resources import Devices
 from gpu_runtime.kubernetes.device_plugin.specs import VENDOR, write_specs
-from gpu_runtime.kubernetes.inventory import Inventory
 from gpu_runtime.linux.files import under
 from gpu_runtime.node import procfs
 from gpu_runtime.node.devices import CONTROL, MODESET, UVM, existing_node
-from gpu_runtime.node.model import gpu_path, imex_path, mig_capabilities
-from gpu_runtime.plan.model import Grant
-from gpu_runtime.request.features import IMEX_VARIABLE, VARIABLES
+from gpu_runtime.node.model import Accelerator, gpu_path, imex_path, mig_capabilities
+from gpu_runtime.request.features import FEATURES, IMEX_VARIABLE
 from gpu_runtime.request.sources import MOUNT_DIR, VISIBLE_DEVICES
+from gpu_runtime.service.watcher import Inventory
 
 
 class Terms(NamedTuple):
@@ -39,7 +38,7 @@ def prepare_terms(inventory: Inventory, config: Config, warnings: list[str]) -> 
         # A container's /proc/devices need not list the module of a node that it was given.
         return path in node.devices.nodes or existing_node(settings.dev_root, path) is not None
 
-    def nodes_of(grant: Grant) -> list[str]:
+    def nodes_of(grant: Accelerator) -> list[str]:
         names = mig_capabilities(grant.gpu, grant.mig) if grant.mig else ()
         found = (procfs.read_fields(settings.host_root, procfs.capability_file(name)) for name in names)
         minors = filter(None, (fields.get("DeviceFileMinor") for fields in found))
@@ -57,7 +56,7 @@ def prepare_terms(inventory: Inventory, config: Config, warnings: list[str]) -> 
         for feature in config.features
         if config.uses_cdi and not node.devices.features.get(feature)
     ]
-    grants = [Grant("", gpu, mig) for gpu in node.gpus for mig in (None, *gpu.mig_devices)]
+    grants = [Accelerator(gpu, mig) for gpu in node.gpus for mig in (None, *gpu.mig_devices)]
     return Terms(
         config,
         channels,
@@ -96,15 +95,15 @@ def allocate(response: Any, resource: str, devices: Devices, ids: Sequence[str],
         for path in dict.fromkeys([*terms.common_nodes, *own]):
             response.devices.add(container_path=path, host_path=under(terms.dev_root, path), permissions="rw")
     for feature in config.features:
-        response.envs[VARIABLES[feature]] = "enabled"
+        response.envs[FEATURES[feature].variable] = "enabled"
 
 
-def _granted(resource: str, devices: Devices, ids: Sequence[str], config: Config) -> list[Grant]:
+def _granted(resource: str, devices: Devices, ids: Sequence[str], config: Config) -> list[Accelerator]:
     try:
         grants = {devices[id_].uuid: devices[id_] for id_ in ids}
     except KeyError as error:
         raise Refusal(
-            f"the kubelet asks for {shown(error.args[0])}, which is not a device of {resource} on this node. "
+            f"the kubelet asks for {quoted(error.args[0])}, which is not a device of {resource} on this node. "
             "The GPUs or the configuration have just changed: create the pod again."
         ) from None
     if config.one_replica_each and len(ids) > 1 and any("::" in id_ for id_ in ids):

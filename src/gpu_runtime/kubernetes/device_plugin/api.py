@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpu_runtime.kubernetes.wire import build_messages
+from gpu_runtime.kubernetes.common.wire import build_messages
 
 VERSION = "v1beta1"
 SERVICE = f"{VERSION}.DevicePlugin"

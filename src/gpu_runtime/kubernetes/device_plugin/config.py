@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpu_runtime.kubernetes.inventory import Needs
-from gpu_runtime.kubernetes.roots import Roots
-from gpu_runtime.kubernetes.selection import Selection
+from gpu_runtime.kubernetes.common.selection import Selection
+from gpu_runtime.service.roots import Roots
+from gpu_runtime.service.watcher import Needs
 
 
 class Share(NamedTuple):

@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from gpu_runtime.base import documents, limits
-from gpu_runtime.base.errors import Refusal, reason, shown
+from gpu_runtime.base import limits
+from gpu_runtime.base.errors import Refusal, quoted, reason
+from gpu_runtime.config import documents
+from gpu_runtime.kubernetes.common.selection import Selection
 from gpu_runtime.kubernetes.device_plugin import values
 from gpu_runtime.kubernetes.device_plugin.config import Share
 from gpu_runtime.kubernetes.device_plugin.options import OPTIONS
-from gpu_runtime.kubernetes.selection import Selection
 from gpu_runtime.linux import files
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ def checked(name: str, value: object, parse: Callable[[object], T]) -> T:
     try:
         return parse(value)
     except ValueError as error:
-        actual = "missing" if value is None else shown(str(value))
+        actual = "missing" if value is None else quoted(str(value))
         raise ValueError(f"{name} must be {error}, but it is {actual}") from None
 
 
@@ -69,7 +70,7 @@ def _fields(data: bytes, warnings: list[str]) -> dict[str, Any]:
     if bare := _BARE_MIG_INDEX.search(re.sub(r"#.*", "", documents.decode(data))):
         raise ValueError(f'YAML reads {bare[1]} as a number; write "{bare[1]}", in quotes')
     if found.get("version", "v1") != "v1":
-        raise ValueError(f"it has version {shown(str(found['version']))}, and this release reads v1")
+        raise ValueError(f"it has version {quoted(str(found['version']))}, and this release reads v1")
     if "sharing.mps" in found:
         raise ValueError(f"sharing.mps asks for MPS, which is not supported yet; use {_SLICING}")
     if found.get("resources"):
@@ -117,7 +118,7 @@ def _unknown(key: str) -> str:
         by_name.setdefault(place.rpartition(".")[2].lower(), []).append(place)
     nearest = difflib.get_close_matches(key.rpartition(".")[2].lower(), by_name, 1, 0.7)
     cure = f"Did you mean {' or '.join(by_name[nearest[0]])}?" if nearest else "Remove it."
-    return f"the key {shown(key)} is unknown, and is ignored. {cure}"
+    return f"the key {quoted(key)} is unknown, and is ignored. {cure}"
 
 
 def _share(place: str, entry: object, rename_by_default: bool, warnings: list[str]) -> Share:

@@ -11,10 +11,10 @@ import grpc
 import structlog
 
 from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.kubernetes import wire
+from gpu_runtime.kubernetes.common import wire
 from gpu_runtime.kubernetes.device_plugin import api
 from gpu_runtime.kubernetes.device_plugin.servicer import OPTIONS, Servicer
-from gpu_runtime.linux import cache, files
+from gpu_runtime.linux import files
 
 # Each stream holds one for as long as it is open.
 _THREADS = 16
@@ -44,12 +44,12 @@ class Endpoint:
             self.problem = str(refusal)
 
     def _tend(self) -> None:
-        kubelet = cache.stamp(self._kubelet)
-        if self._server and cache.stamp(self.path) != self._socket and _is_served(self.path):
+        kubelet = files.stamp(self._kubelet)
+        if self._server and files.stamp(self.path) != self._socket and _is_served(self.path):
             # Taking it back would have two plugins take turns for ever.
             raise Refusal(f"another device plugin has taken over {self.path}. Stop one of the two.")
         replaced = self._registered and kubelet not in (None, self._tried)
-        if not self._server or cache.stamp(self.path) != self._socket or replaced:
+        if not self._server or files.stamp(self.path) != self._socket or replaced:
             self._serve()
         if not self._kubelet:
             self.problem = ""
@@ -80,7 +80,7 @@ class Endpoint:
                 f"cannot serve {self.path}: {reason(error)}. Run as root, with the kubelet's directory in "
                 "--plugin-dir."
             ) from None
-        self._server, self._socket = server, cache.stamp(self.path)
+        self._server, self._socket = server, files.stamp(self.path)
 
     def _register(self) -> None:
         resource = self.servicer.resource
@@ -111,7 +111,7 @@ class Endpoint:
     def _stop(self, grace: float | None) -> None:
         if self._server:
             self._server.stop(grace).wait()
-            if cache.stamp(self.path) == self._socket:
+            if files.stamp(self.path) == self._socket:
                 files.discard(self.path)
             self._server = None
 

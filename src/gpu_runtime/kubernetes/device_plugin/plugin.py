@@ -10,27 +10,27 @@ from typing import Any
 
 import structlog
 
-from gpu_runtime.base import service
 from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.kubernetes import tenants
+from gpu_runtime.base.notices import Notices
+from gpu_runtime.config.load import find_config, load_settings
+from gpu_runtime.kubernetes.common import tenants
+from gpu_runtime.kubernetes.common.ownership import PLUGIN, Overlap, Ownership
+from gpu_runtime.kubernetes.common.selection import select_gpus
 from gpu_runtime.kubernetes.device_plugin.allocate import prepare_terms
 from gpu_runtime.kubernetes.device_plugin.endpoint import Endpoint
 from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
 from gpu_runtime.kubernetes.device_plugin.resources import Devices, make_resources
 from gpu_runtime.kubernetes.device_plugin.servicer import Offer, Servicer
 from gpu_runtime.kubernetes.device_plugin.sources import load_config
-from gpu_runtime.kubernetes.health.ledger import Fault, Ledger
-from gpu_runtime.kubernetes.health.memory import Memory
-from gpu_runtime.kubernetes.health.monitor import Monitor, Subject
-from gpu_runtime.kubernetes.health.policy import read_policy
-from gpu_runtime.kubernetes.inventory import Findings, Inventory, Tracker
-from gpu_runtime.kubernetes.notices import Notices
-from gpu_runtime.kubernetes.ownership import PLUGIN, Overlap, Ownership
-from gpu_runtime.kubernetes.selection import select_gpus
-from gpu_runtime.linux import cache
-from gpu_runtime.node.nvml import nvml_libraries
-from gpu_runtime.plan.model import Grant
-from gpu_runtime.settings.load import find_config, load_settings
+from gpu_runtime.linux import files
+from gpu_runtime.node.health.ledger import Fault, FaultStore
+from gpu_runtime.node.health.memory import Memory
+from gpu_runtime.node.health.monitor import Monitor, Subject
+from gpu_runtime.node.health.policy import read_policy
+from gpu_runtime.node.model import Accelerator
+from gpu_runtime.node.nvml.client import nvml_libraries
+from gpu_runtime.service import process as service
+from gpu_runtime.service.watcher import Inventory, NodeWatcher, Observation
 
 _TICK_SECONDS = 0.25
 _RETRY_SECONDS = 5
@@ -43,7 +43,7 @@ class Plugin:
         self.wake = threading.Event()
         self._overrides, self._hung_up = overrides, False
         self._config_warnings: list[str] = []
-        self._stamp_read = self._stamp_seen = cache.stamp(overrides.get("config_file", ""))
+        self._stamp_read = self._stamp_seen = files.stamp(overrides.get("config_file", ""))
         config = self._config = load_config(overrides, self._config_warnings)
         self.config_problem = ""
         self.listen = config.listen
@@ -51,14 +51,14 @@ class Plugin:
         settings = load_settings(find_config())
         policy = read_policy(os.environ, config.health_quiet_period, config.health_poll_interval)
         memory = Memory([settings.state_dir, config.plugin_dir], settings.host_root)
-        self.ledger = Ledger(policy, memory, self.wake.set)
-        self._tracker = Tracker(config.needs, self.wake.set)
+        self.ledger = FaultStore(policy, memory, self.wake.set)
+        self._tracker = NodeWatcher(config.needs, self.wake.set)
         self.monitor = Monitor(policy, self.ledger, self._tracker.refresh)
         find_tenants = partial(tenants.of_dra_driver, settings.kubelet_root_dir, settings.host_root)
         self.ownership = Ownership(PLUGIN, config.plugin_dir, find_tenants)
 
         self.endpoints: dict[str, Endpoint] = {}
-        self._findings = Findings()
+        self._findings = Observation()
         self._offers: dict[str, Offer] = {}
         self._offered_for: object = None
         self._offer_problem, self._retry_at = "", float("inf")
@@ -91,7 +91,7 @@ class Plugin:
         stuck = time.monotonic() - self._turned_at > _STUCK_SECONDS
         return "the plugin has stopped working. Restart it." if stuck else ""
 
-    def fault_of(self, grant: Grant) -> Fault | None:
+    def fault_of(self, grant: Accelerator) -> Fault | None:
         if self._findings.driver_gone:
             return Fault("the driver is not usable")
         return self.ledger.fault_of(grant.gpu, grant.mig)
@@ -122,7 +122,7 @@ class Plugin:
         self._turned_at = time.monotonic()
 
     def _follow_config(self) -> None:
-        stamp, before = cache.stamp(self._config.config_file), self._stamp_seen
+        stamp, before = files.stamp(self._config.config_file), self._stamp_seen
         self._stamp_seen = stamp
         # A file that is being written is empty for a moment, and an empty one is valid.
         if not self._hung_up and (stamp == self._stamp_read or stamp != before):

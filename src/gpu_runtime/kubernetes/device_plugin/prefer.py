@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from operator import add
 
 from gpu_runtime.kubernetes.device_plugin.resources import Devices
-from gpu_runtime.kubernetes.topology import Links, score
+from gpu_runtime.node.nvml.topology import Links, score
 
 # Enough for any request among 8 GPUs. Beyond it, sets are grown from the most promising devices.
 _MOST_SETS_TRIED = 70

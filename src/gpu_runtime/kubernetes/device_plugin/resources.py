@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.kubernetes.common.selection import absent_names, is_named, select_gpus
 from gpu_runtime.kubernetes.device_plugin.config import Config, Share
-from gpu_runtime.kubernetes.selection import absent_names, is_named, select_gpus
-from gpu_runtime.node.model import Gpu
-from gpu_runtime.plan.model import Grant
+from gpu_runtime.node.model import Accelerator, Gpu
 
 GPU = "nvidia.com/gpu"
 # The kubelet reads no message above 4 MiB, and an entry of the list takes up to 80 bytes.
 MOST_IDS = 50_000
 
-Devices = dict[str, Grant]
+Devices = dict[str, Accelerator]
 """By the id that the kubelet knows: a UUID, or UUID::n for a replica."""
 
 
@@ -26,7 +25,7 @@ def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -
             for gpu in selected
             if gpu not in whole
         ]
-        pools = {GPU: [Grant("", gpu, None) for gpu in whole]}
+        pools = {GPU: [Accelerator(gpu, None) for gpu in whole]}
     else:
         pools = _single(selected) if config.mig_strategy == "single" else _mixed(selected, warnings)
 
@@ -47,10 +46,10 @@ def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -
     return {name: devices for name, devices in resources.items() if devices}
 
 
-def _single(gpus: tuple[Gpu, ...]) -> dict[str, list[Grant]]:
+def _single(gpus: tuple[Gpu, ...]) -> dict[str, list[Accelerator]]:
     split = [gpu for gpu in gpus if gpu.mig_enabled]
     if not split:
-        return {GPU: [Grant("", gpu, None) for gpu in gpus]}
+        return {GPU: [Accelerator(gpu, None) for gpu in gpus]}
     cure = "Make them alike, withhold some with devices.exclude, or use migStrategy mixed."
     # Nothing is known of the mode of a GPU that has failed, and it must not take the others with it.
     if whole := [gpu for gpu in gpus if not gpu.mig_enabled and not gpu.fault]:
@@ -66,11 +65,11 @@ def _single(gpus: tuple[Gpu, ...]) -> dict[str, list[Grant]]:
         raise Refusal(
             f"migStrategy single needs one MIG profile, but there are {', '.join(profiles)}. {cure}"
         )
-    return {GPU: [Grant("", gpu, mig) for gpu in split for mig in gpu.mig_devices]}
+    return {GPU: [Accelerator(gpu, mig) for gpu in split for mig in gpu.mig_devices]}
 
 
-def _mixed(gpus: tuple[Gpu, ...], warnings: list[str]) -> dict[str, list[Grant]]:
-    pools = {GPU: [Grant("", gpu, None) for gpu in gpus if not gpu.mig_enabled]}
+def _mixed(gpus: tuple[Gpu, ...], warnings: list[str]) -> dict[str, list[Accelerator]]:
+    pools = {GPU: [Accelerator(gpu, None) for gpu in gpus if not gpu.mig_enabled]}
     for gpu in gpus:
         if gpu.mig_enabled and not gpu.mig_devices:
             warnings.append(
@@ -84,13 +83,13 @@ def _mixed(gpus: tuple[Gpu, ...], warnings: list[str]) -> dict[str, list[Grant]]
                 )
                 continue
             name = "nvidia.com/mig-" + mig.profile.replace("+", ".").replace(",", ".")
-            pools.setdefault(name, []).append(Grant("", gpu, mig))
+            pools.setdefault(name, []).append(Accelerator(gpu, mig))
     return pools
 
 
 def _chosen(
-    share: Share, pool: list[Grant], taken: set[str], gpus: tuple[Gpu, ...], warnings: list[str]
-) -> list[Grant]:
+    share: Share, pool: list[Accelerator], taken: set[str], gpus: tuple[Gpu, ...], warnings: list[str]
+) -> list[Accelerator]:
     """One file often serves unlike nodes, so what this one lacks draws only a warning."""
     if isinstance(share.devices, tuple):
         warnings += [

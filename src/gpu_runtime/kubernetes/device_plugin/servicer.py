@@ -11,12 +11,12 @@ import grpc
 import structlog
 
 from gpu_runtime.base.errors import Refusal, reason
+from gpu_runtime.kubernetes.common.wire import unary
 from gpu_runtime.kubernetes.device_plugin import api
 from gpu_runtime.kubernetes.device_plugin.allocate import Terms, allocate
 from gpu_runtime.kubernetes.device_plugin.api import messages
 from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
 from gpu_runtime.kubernetes.device_plugin.resources import Devices
-from gpu_runtime.kubernetes.wire import unary
 
 OPTIONS = messages.DevicePluginOptions(get_preferred_allocation_available=True)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 
 from gpu_runtime.cdi import generate
-from gpu_runtime.kubernetes import roots
+from gpu_runtime.kubernetes.common.specs import host_spec, spec_dir, write_spec
 from gpu_runtime.kubernetes.device_plugin.config import Config
-from gpu_runtime.kubernetes.inventory import Inventory
-from gpu_runtime.kubernetes.specs import host_spec, spec_dir, write_spec
-from gpu_runtime.node.model import DeviceNode, Node, imex_path
+from gpu_runtime.node.model import Node, imex_path
+from gpu_runtime.plan.model import Device
+from gpu_runtime.service import roots
+from gpu_runtime.service.watcher import Inventory
 
 VENDOR = "k8s.device-plugin.nvidia.com"
 _HOOK = "gpu-runtime-hook"
@@ -23,7 +24,7 @@ def write_specs(inventory: Inventory, config: Config, channels: tuple[int, ...])
     directory = spec_dir(inventory.settings)
     node = roots.on_host(inventory.node, inventory.settings, inventory.host_settings)
     devices = {
-        name: each for name, each in generate.named_grants(node).items() if name not in ("all", "none")
+        name: each for name, each in generate.general_devices(node).items() if name not in ("all", "none")
     }
     launcher = config.hook_path if os.path.basename(config.hook_path) == _HOOK else ""
     specs = [host_spec(inventory, f"{VENDOR}/gpu", devices, launcher)]
@@ -37,18 +38,5 @@ def write_specs(inventory: Inventory, config: Config, channels: tuple[int, ...])
 
 
 def _extra_spec(node: Node, kind: str, name: str, paths: tuple[str, ...]) -> generate.Document:
-    def entry(each: DeviceNode) -> generate.Document:
-        return {
-            "path": each.path,
-            "hostPath": each.source,
-            "type": "c",
-            "major": each.major,
-            "minor": each.minor,
-        }
-
-    edits = {"deviceNodes": [entry(node.devices.nodes[path]) for path in paths]}
-    return {
-        "cdiVersion": generate.DEFAULT_VERSION,
-        "kind": f"{VENDOR}/{kind}",
-        "devices": [{"name": name, "containerEdits": edits}],
-    }
+    edits = generate.node_edits(Device(node.devices.nodes[path], kind) for path in paths)
+    return generate.spec_of(f"{VENDOR}/{kind}", {name: edits})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpu_runtime.kubernetes.wire import build_messages
+from gpu_runtime.kubernetes.common.wire import build_messages
 
 _PACKAGE = "k8s.io.kubelet.pkg.apis.dra.v1"
 SERVICE = f"{_PACKAGE}.DRAPlugin"

@@ -8,16 +8,16 @@ import threading
 import time
 from typing import Any, NamedTuple
 
-from gpu_runtime.kubernetes.ask import ask_about_each
+from gpu_runtime.kubernetes.common.ownership import Ownership
+from gpu_runtime.kubernetes.common.selection import Selection, select_gpus
 from gpu_runtime.kubernetes.dra.devices import Device, describe
-from gpu_runtime.kubernetes.inventory import Inventory
-from gpu_runtime.kubernetes.ownership import Ownership
-from gpu_runtime.kubernetes.selection import Selection, select_gpus
 from gpu_runtime.node import procfs
 from gpu_runtime.node.model import Gpu
-from gpu_runtime.node.nvml import nvml_libraries
+from gpu_runtime.node.nvml.ask import ask_about_each
+from gpu_runtime.node.nvml.client import nvml_libraries
+from gpu_runtime.service.watcher import Inventory
 
-_CHILD = "gpu_runtime.kubernetes.dra.details_child"
+_CHILD = "gpu_runtime.node.nvml.details_child"
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 60
 _TENANT_SECONDS = 5
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gpu_runtime.base.errors import Refusal, shown
+from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.kubernetes.dra.names import DRIVER
 
 
@@ -49,7 +49,7 @@ def read_allocation(claim: dict[str, Any], reference: Reference, pool: str) -> A
     ours = [each for each in devices.get("results") or () if each["driver"] == DRIVER]
     if foreign := [each["pool"] for each in ours if each["pool"] != pool]:
         raise Refusal(
-            f"the claim has a device of the node {shown(foreign[0])}, but this driver serves {pool}. "
+            f"the claim has a device of the node {quoted(foreign[0])}, but this driver serves {pool}. "
             "Check its --node-name."
         )
     entries = [

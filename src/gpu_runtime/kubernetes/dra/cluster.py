@@ -32,7 +32,7 @@ _CURES = {
 class ClusterError(Refusal):
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
-        self.code = code
+        self.status = code
         """HTTP's, or None if the server was not reached."""
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gpu_runtime.kubernetes.common.selection import Selection
 from gpu_runtime.kubernetes.device_plugin.config import Config as PluginConfig
-from gpu_runtime.kubernetes.inventory import Needs
-from gpu_runtime.kubernetes.roots import Roots
-from gpu_runtime.kubernetes.selection import Selection
+from gpu_runtime.service.roots import Roots
+from gpu_runtime.service.watcher import Needs
 
 _PLUGIN = PluginConfig()
 

@@ -7,8 +7,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from gpu_runtime.kubernetes.dra.names import mig_prefix
-from gpu_runtime.node.model import Gpu, Node
-from gpu_runtime.plan.model import Grant
+from gpu_runtime.node.model import Accelerator, Gpu, Node
 
 _STANDARD = "resource.kubernetes.io/"
 _LONGEST_VALUE = 64
@@ -41,7 +40,7 @@ _BRANDS = {
 
 
 class Device(NamedTuple):
-    grant: Grant
+    grant: Accelerator
     entry: dict[str, Any]
     """Of a slice's spec.devices."""
 
@@ -64,7 +63,7 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
     if gpu.numa_node is not None:
         attributes[f"{_STANDARD}numaNode"] = {"int": gpu.numa_node}
     if not gpu.mig_enabled:
-        return [_device(Grant("", gpu), f"gpu-{gpu.minor}", attributes, {"memory": gpu.memory})]
+        return [_device(Accelerator(gpu), f"gpu-{gpu.minor}", attributes, {"memory": gpu.memory})]
 
     devices = []
     sharers = Counter((mig.gpu_instance, mig.profile) for mig in gpu.mig_devices)
@@ -80,7 +79,7 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
         slices = {f"memorySlice{found['start'] + each}": 1 for each in range(found["size"])}
         devices.append(
             _device(
-                Grant("", gpu, mig),
+                Accelerator(gpu, mig),
                 name,
                 attributes | {key: _string(value) for key, value in own.items()},
                 {"memory": mig.memory, **found["capacity"], **slices},
@@ -89,7 +88,7 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
     return devices
 
 
-def _device(grant: Grant, name: str, attributes: dict[str, Any], capacity: dict[str, int]) -> Device:
+def _device(grant: Accelerator, name: str, attributes: dict[str, Any], capacity: dict[str, int]) -> Device:
     amounts = {key: {"value": _quantity(value)} for key, value in capacity.items()}
     return Device(grant, {"name": name, "attributes": attributes, "capacity": amounts})
 

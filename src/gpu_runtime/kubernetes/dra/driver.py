@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from gpu_runtime.base import service
 from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.kubernetes import specs, tenants
+from gpu_runtime.base.notices import Notices
+from gpu_runtime.config.load import find_config, load_settings
+from gpu_runtime.kubernetes.common import specs, tenants
+from gpu_runtime.kubernetes.common.ownership import DRA_DRIVER, Overlap, Ownership
 from gpu_runtime.kubernetes.dra import names
 from gpu_runtime.kubernetes.dra.catalog import Catalog, Stock
 from gpu_runtime.kubernetes.dra.cluster import Cluster
@@ -20,15 +22,13 @@ from gpu_runtime.kubernetes.dra.endpoint import Endpoint
 from gpu_runtime.kubernetes.dra.prepare import Preparer
 from gpu_runtime.kubernetes.dra.servicer import Servicer
 from gpu_runtime.kubernetes.dra.slices import Publisher
-from gpu_runtime.kubernetes.health.ledger import Ledger
-from gpu_runtime.kubernetes.health.memory import Memory
-from gpu_runtime.kubernetes.health.monitor import Monitor, Subject
-from gpu_runtime.kubernetes.health.policy import read_policy
-from gpu_runtime.kubernetes.inventory import Findings, Tracker
-from gpu_runtime.kubernetes.notices import Notices
-from gpu_runtime.kubernetes.ownership import DRA_DRIVER, Overlap, Ownership
-from gpu_runtime.node.nvml import nvml_libraries
-from gpu_runtime.settings.load import find_config, load_settings
+from gpu_runtime.node.health.ledger import FaultStore
+from gpu_runtime.node.health.memory import Memory
+from gpu_runtime.node.health.monitor import Monitor, Subject
+from gpu_runtime.node.health.policy import read_policy
+from gpu_runtime.node.nvml.client import nvml_libraries
+from gpu_runtime.service import process as service
+from gpu_runtime.service.watcher import NodeWatcher, Observation
 
 _TICK_SECONDS = 0.25
 _SUBSCRIBE_SECONDS = 4
@@ -47,8 +47,8 @@ class Driver:
         policy = read_policy(os.environ, config.health_quiet_period, config.health_poll_interval)
         # It reads the device plugin's faults, but keeps its own apart: each would overwrite the other's.
         places = [names.driver_dir(config.kubelet_root_dir), settings.state_dir, config.plugin_dir]
-        self.ledger = Ledger(policy, Memory(places, settings.host_root), self.wake.set)
-        self._tracker = Tracker(config.needs, self.wake.set)
+        self.ledger = FaultStore(policy, Memory(places, settings.host_root), self.wake.set)
+        self._tracker = NodeWatcher(config.needs, self.wake.set)
         self.monitor = Monitor(policy, self.ledger, self._tracker.refresh)
         find_tenants = partial(tenants.of_device_plugin, config.kubelet_root_dir, config.plugin_dir)
         self.ownership = Ownership(DRA_DRIVER, config.plugin_dir, find_tenants)
@@ -83,7 +83,7 @@ class Driver:
                 if not all(thread.is_alive() for thread in (self._tracker.thread, *threads)):
                     raise Refusal("a part of the driver has ended. Restart it, and report this as a bug.")
                 # Before the first look, an empty pool would be a lie, and an overlap is not ruled out.
-                if (findings := self._tracker.findings) != Findings():
+                if (findings := self._tracker.findings) != Observation():
                     self._turn(findings)
                 self._turned_at = time.monotonic()
                 self.wake.wait(_TICK_SECONDS)
@@ -102,7 +102,7 @@ class Driver:
         stuck = time.monotonic() - self._turned_at > _STUCK_SECONDS
         return "the driver has stopped working. Restart it." if stuck else ""
 
-    def _turn(self, findings: Findings) -> None:
+    def _turn(self, findings: Observation) -> None:
         stock, problem = None, ""
         if time.monotonic() >= self._renew_at:
             self._catalog.expire()  # a plugin that takes no lock may have given out one of our GPUs

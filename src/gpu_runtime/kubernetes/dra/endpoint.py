@@ -13,11 +13,11 @@ import grpc
 import structlog
 
 from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.kubernetes import wire
+from gpu_runtime.kubernetes.common import wire
 from gpu_runtime.kubernetes.dra import api
 from gpu_runtime.kubernetes.dra.api import registration
 from gpu_runtime.kubernetes.dra.names import DRIVER, driver_dir
-from gpu_runtime.linux import cache, files
+from gpu_runtime.linux import files
 
 _THREADS = 16
 _GRACE_SECONDS = 2
@@ -34,7 +34,7 @@ class _Socket:
         self._stamp: object = None
 
     def is_served(self) -> bool:
-        return self._server is not None and cache.stamp(self.path) == self._stamp
+        return self._server is not None and files.stamp(self.path) == self._stamp
 
     def serve(self) -> None:
         self.close()
@@ -43,7 +43,7 @@ class _Socket:
             self._server = wire.serve(self.path, self._handler, self._pool)
         except (OSError, RuntimeError) as error:
             raise Refusal(f"cannot serve {self.path}: {reason(error)}. {_CURE}") from None
-        self._stamp = cache.stamp(self.path)
+        self._stamp = files.stamp(self.path)
 
     def close(self) -> None:
         if self._server:

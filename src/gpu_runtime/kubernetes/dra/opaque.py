@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpu_runtime.base.errors import Refusal, shown
+from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.kubernetes.dra.claim import Result, Setting
 
 _API_VERSION = "resource.nvidia.com/v1beta1"
@@ -34,7 +34,7 @@ def _parameters(value: object) -> dict[str, Any]:
     if not isinstance(value, dict) or value.get("apiVersion") != _API_VERSION:
         raise _unsupported(f"does not have the apiVersion {_API_VERSION}", "Correct it, or remove it")
     if value.get("kind") not in (_GPU, _MIG):
-        kind = shown(str(value.get("kind")))
+        kind = quoted(str(value.get("kind")))
         raise _unsupported(f"has the kind {kind}, which is not supported", f"Use {_GPU} or {_MIG}")
     return _section(value, "parameters", "apiVersion", "kind", "sharing")
 
@@ -46,10 +46,10 @@ def _check_sharing(value: object, is_mig: bool) -> None:
     if strategy == "MPS" or sharing.get("mpsConfig") is not None:
         raise _unsupported("asks for MPS, which is not supported yet", cure)
     if strategy != "TimeSlicing":
-        raise _unsupported(f"has the unknown sharing.strategy {shown(str(strategy))}", cure)
+        raise _unsupported(f"has the unknown sharing.strategy {quoted(str(strategy))}", cure)
     slicing = _section(sharing.get("timeSlicingConfig"), "sharing.timeSlicingConfig", "interval")
     if slicing.get("interval") not in (None, "Default"):
-        interval = shown(str(slicing["interval"]))
+        interval = quoted(str(slicing["interval"]))
         raise _unsupported(
             f"asks for the time-slicing interval {interval}, which is not supported yet", "Use Default"
         )
@@ -61,7 +61,7 @@ def _section(value: object, place: str, *keys: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise _unsupported(f"has a {place} that is not an object", "Correct it, or remove it")
     if unknown := [key for key in value if key not in keys]:
-        raise _unsupported(f"has the unknown field {shown(unknown[0])} in {place}", "Remove it")
+        raise _unsupported(f"has the unknown field {quoted(unknown[0])} in {place}", "Remove it")
     return value
 
 

@@ -12,9 +12,11 @@ import time
 
 import structlog
 
-from gpu_runtime.base.errors import Refusal, reason, shown
+from gpu_runtime.base.errors import Refusal, quoted, reason
 from gpu_runtime.cdi.generate import Document
-from gpu_runtime.kubernetes import specs
+from gpu_runtime.config.load import find_config, load_settings
+from gpu_runtime.kubernetes.common import specs
+from gpu_runtime.kubernetes.common.tenants import Tenants
 from gpu_runtime.kubernetes.dra import names
 from gpu_runtime.kubernetes.dra.catalog import Catalog, Stock
 from gpu_runtime.kubernetes.dra.claim import Allocation, Reference, Result, read_allocation
@@ -22,15 +24,13 @@ from gpu_runtime.kubernetes.dra.cluster import NOT_FOUND, Cluster, ClusterError
 from gpu_runtime.kubernetes.dra.config import Config
 from gpu_runtime.kubernetes.dra.opaque import check_settings
 from gpu_runtime.kubernetes.dra.state import SET_ASIDE, Record, Store
-from gpu_runtime.kubernetes.health.ledger import Ledger
-from gpu_runtime.kubernetes.health.memory import boot_id
-from gpu_runtime.kubernetes.inventory import Tracker
-from gpu_runtime.kubernetes.tenants import Tenants
 from gpu_runtime.linux import files
-from gpu_runtime.plan.model import Grant
-from gpu_runtime.settings.load import find_config, load_settings
+from gpu_runtime.node.health.ledger import FaultStore
+from gpu_runtime.node.health.memory import boot_id
+from gpu_runtime.node.model import Accelerator
+from gpu_runtime.service.watcher import NodeWatcher
 
-Grants = dict[str, Grant]
+Grants = dict[str, Accelerator]
 """By device name."""
 
 
@@ -38,7 +38,7 @@ class Preparer:
     """Any thread may use it."""
 
     def __init__(
-        self, config: Config, cluster: Cluster, tracker: Tracker, catalog: Catalog, ledger: Ledger
+        self, config: Config, cluster: Cluster, tracker: NodeWatcher, catalog: Catalog, ledger: FaultStore
     ) -> None:
         self.store = Store(config.kubelet_root_dir, _set_aside)
         self._config, self._cluster = config, cluster
@@ -124,7 +124,7 @@ class Preparer:
             # A restarted kubelet asks again, and running pods should not depend on the API server for that.
             with self._lock:
                 record = self.store.read(claim.uid)
-            if error.code == NOT_FOUND or not record or record.boot_id != self._boot:
+            if error.status == NOT_FOUND or not record or record.boot_id != self._boot:
                 raise
             return Allocation(record.results)
         return read_allocation(document, claim, self._config.node_name)
@@ -145,13 +145,15 @@ class Preparer:
             present = {
                 grant.uuid: grant
                 for gpu in stock.inventory.node.gpus
-                for grant in [Grant("", gpu, mig) for mig in (gpu.mig_devices if gpu.mig_enabled else [None])]
+                for grant in [
+                    Accelerator(gpu, mig) for mig in (gpu.mig_devices if gpu.mig_enabled else [None])
+                ]
             }
             grants = {name: present[uuid] for name, uuid in earlier.uuids.items() if uuid in present} | grants
         for result in results:
             if result.device not in grants:
                 raise Refusal(
-                    f"the claim was allocated {shown(result.device)}, which this node no longer offers. MIG or "
+                    f"the claim was allocated {quoted(result.device)}, which this node no longer offers. MIG or "
                     "the driver's settings have changed, the GPU has failed, or a device plugin has given it out: "
                     "create the pod and its claim again."
                 )

@@ -11,7 +11,7 @@ import grpc
 import structlog
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.kubernetes import wire
+from gpu_runtime.kubernetes.common import wire
 from gpu_runtime.kubernetes.dra import api, names
 from gpu_runtime.kubernetes.dra.api import messages
 from gpu_runtime.kubernetes.dra.claim import Reference

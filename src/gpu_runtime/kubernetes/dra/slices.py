@@ -7,9 +7,9 @@ import time
 
 import structlog
 
+from gpu_runtime.base.notices import Notices
 from gpu_runtime.kubernetes.dra.cluster import CONFLICT, NOT_FOUND, Cluster, ClusterError, Object
 from gpu_runtime.kubernetes.dra.names import DRIVER
-from gpu_runtime.kubernetes.notices import Notices
 
 MOST_DEVICES = 128
 # Also what keeps a fight with another writer from flooding the API server.
@@ -51,7 +51,7 @@ class Publisher:
             except ClusterError as error:
                 failures += 1
                 # Losing one race with the kubelet's deletions is nothing to report.
-                if failures > 1 or error.code not in (NOT_FOUND, CONFLICT):
+                if failures > 1 or error.status not in (NOT_FOUND, CONFLICT):
                     self.problem = str(error)
             notices.say([self.problem] if failures > 1 else [])
             time.sleep(_SHORTEST_PAUSE)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpu_runtime.base.errors import Refusal, reason, shown
+from gpu_runtime.base.errors import Refusal, quoted, reason
 from gpu_runtime.kubernetes.dra.claim import Reference, Result
 from gpu_runtime.kubernetes.dra.names import driver_dir
 from gpu_runtime.linux import files
@@ -38,7 +38,7 @@ class Store:
 
     def path(self, uid: str) -> str:
         if not _UID.fullmatch(uid):
-            raise Refusal(f"{shown(uid)} is not the UID of a claim. Check what is calling the driver.")
+            raise Refusal(f"{quoted(uid)} is not the UID of a claim. Check what is calling the driver.")
         return os.path.join(self.directory, f"{uid}.json")
 
     def read(self, uid: str) -> Record | None:
@@ -93,7 +93,7 @@ def _decode(document: Any, uid: str) -> Record:
 
     if document["version"] != _FORMAT:
         raise ValueError(
-            f"it has version {shown(str(document['version']))}, and this release reads {_FORMAT}"
+            f"it has version {quoted(str(document['version']))}, and this release reads {_FORMAT}"
         )
     claim = Reference(*(field(document["claim"], key) for key in Reference._fields))
     if claim.uid != uid:

@@ -1,0 +1,1 @@
+"""An image's linker cache, and the sandboxed ldconfig that builds it."""

@@ -1,0 +1,1 @@
+"""What the Kubernetes services share. They import this package, and never each other."""

@@ -1,0 +1,146 @@
+"""Finds the libraries that match the loaded kernel module."""
+
+from __future__ import annotations
+
+import os
+
+from gpu_runtime.base import limits
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.versions import parse_version
+from gpu_runtime.linux import ldcache
+from gpu_runtime.linux.elf import Elf, read_elf_in
+from gpu_runtime.linux.machine import ELF_MACHINES
+from gpu_runtime.node.driver import catalog
+from gpu_runtime.node.driver.catalog import stem
+from gpu_runtime.node.driver.search import Search
+from gpu_runtime.node.model import Library
+
+_CORE = ("libnvidia-ml", "libcuda")
+# The ABI note of the libnvidia-tls that works with today's glibc: Linux 2.3.99.
+_MODERN_TLS = b"".join(number.to_bytes(4, "little") for number in (0, 2, 3, 99))
+
+
+def find_libraries(search: Search, version: str, extra_dirs: tuple[str, ...]) -> list[Library]:
+    listings = {path: search.root.names(path) for path in _directories(search, version, extra_dirs)}
+    found: dict[tuple[int, str], tuple[str, Elf]] = {}
+
+    def consider(directory: str, name: str) -> None:
+        real = search.file(os.path.join(directory, name))
+        if (
+            real is None
+            or not _suits(os.path.basename(real), version)
+            or (elf := _read(search, real)) is None
+        ):
+            return
+        key = (elf.bits, stem(os.path.basename(real)))
+        if key not in found or _rank(real, elf, version) > _rank(*found[key], version):
+            found[key] = (real, elf)
+
+    for directory, names in listings.items():
+        for name in names:
+            listed = stem(name) in catalog.LIBRARIES
+            if name.startswith("lib") and (listed or name.endswith(f".so.{version}")):
+                consider(directory, name)
+    if not any(
+        bits == 64 and real.endswith(version) for (bits, name), (real, _) in found.items() if name in _CORE
+    ):
+        raise _mismatch(search, version, listings)
+
+    # A library that no table lists and no version marks is still the driver's if one of the others needs it.
+    sought: set[str] = set()
+    while wanted := {n for _, elf in found.values() for n in elf.needed if n.startswith("libnv")} - sought:
+        sought |= wanted
+        for directory, names in listings.items():
+            for name in sorted(wanted.intersection(names)):
+                consider(directory, name)
+
+    names_on_host = {name for names in listings.values() for name in names}
+    return [
+        _library(search, real, elf, version, found, names_on_host) for _, (real, elf) in sorted(found.items())
+    ]
+
+
+def _directories(search: Search, version: str, extra_dirs: tuple[str, ...]) -> list[str]:
+    branch = version.partition(".")[0]
+    candidates = [*extra_dirs, *catalog.LIBRARY_DIRS, *(prefix + branch for prefix in catalog.BRANCH_DIRS)]
+    search.watch("/etc/ld.so.cache")
+    try:
+        entries = ldcache.read_entries(search.root.read("/etc/ld.so.cache", limits.LINKER_CACHE_BYTES))
+    except (OSError, ValueError):
+        entries = []
+    links = [entry.path for entry in entries if stem(entry.name) in catalog.LIBRARIES]
+    links += [f"{directory}/{name}.so.1" for directory in candidates for name in _CORE]
+    candidates += [os.path.dirname(real) for link in links if (real := search.file(link))]
+    bases = list(dict.fromkeys(filter(None, map(search.directory, candidates))))
+    below = (search.directory(os.path.join(base, name)) for base in bases for name in catalog.LIBRARY_SUBDIRS)
+    return list(dict.fromkeys([*bases, *filter(None, below)]))
+
+
+def _driver_version_in(name: str) -> str | None:
+    suffix = name.partition(".so.")[2]
+    numbers = parse_version(suffix)
+    return suffix if numbers and numbers[0] >= 100 and "." in suffix else None
+
+
+def _suits(name: str, version: str) -> bool:
+    """Files of another driver never do. Some packages install a library under its SONAME alone."""
+    if stem(name) in catalog.NOT_INJECTED:
+        return False
+    if stem(name) in _CORE:
+        return name.endswith(f".so.{version}")
+    return _driver_version_in(name) in (None, version)
+
+
+def _rank(real: str, elf: Elf, version: str) -> tuple[object, ...]:
+    """Among files for one library the highest wins, and then the first found."""
+    name = os.path.basename(real)
+    modern = stem(name) == "libnvidia-tls" and any(note.body == _MODERN_TLS for note in elf.notes)
+    return name.endswith(version), modern, parse_version(name.partition(".so.")[2]) or ()
+
+
+def _read(search: Search, real: str) -> Elf | None:
+    elf = read_elf_in(search.root, real)
+    return elf if elf and elf.machine == ELF_MACHINES[elf.bits] else None
+
+
+def _library(
+    search: Search,
+    real: str,
+    elf: Elf,
+    version: str,
+    found: dict[tuple[int, str], tuple[str, Elf]],
+    names_on_host: set[str],
+) -> Library:
+    name = os.path.basename(real)
+    soname = elf.soname if elf.soname and "/" not in elf.soname else name
+    aliases = {*catalog.ALIASES.get(stem(name), ()), *names_on_host.intersection([stem(name) + ".so"])}
+    needed = (found.get((elf.bits, stem(each))) for each in elf.needed)
+    return Library(
+        source=search.host_path(real),
+        name=name,
+        bits=elf.bits,
+        soname=soname,
+        aliases=tuple(sorted(aliases - {name, soname})),
+        needs=tuple(os.path.basename(each[0]) for each in needed if each),
+        capabilities=catalog.LIBRARIES.get(stem(name), () if name.endswith(version) else ("dependency",)),
+    )
+
+
+def _mismatch(search: Search, version: str, listings: dict[str, list[str]]) -> Refusal:
+    core = (name for names in listings.values() for name in names if stem(name) in _CORE)
+    on_disk = set(filter(None, map(_driver_version_in, core)))
+    if version in on_disk:
+        return Refusal(
+            f"the libraries of driver {version} under {search.root.path} are damaged, unreadable or not "
+            "owned by root. Reinstall the driver."
+        )
+    if on_disk:
+        return Refusal(
+            f"the loaded NVIDIA kernel module is {version}, but the libraries under {search.root.path} are "
+            f"{' and '.join(sorted(on_disk))}: the driver was upgraded while it was loaded. "
+            f"Reboot or reload the module, or reinstall {version}. The setting keep-driver avoids this next time."
+        )
+    return Refusal(
+        f"the NVIDIA kernel module {version} is loaded, but its libraries (libnvidia-ml.so.{version}) are not "
+        f"under {search.root.path}. Install them, or say where they are with driver-root or library-dirs."
+    )

@@ -1,0 +1,216 @@
+"""`nvidia-container-cli`, which enroot, LXC, Apptainer and `ctr --gpus` call."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from functools import partial
+from typing import Any
+
+from gpu_runtime.base import flags
+from gpu_runtime.base.errors import Refusal, quoted
+from gpu_runtime.base.failure import as_refusal
+from gpu_runtime.base.flags import Flag, HelpWanted
+from gpu_runtime.config.load import load_settings, with_roots
+from gpu_runtime.config.settings import CAPABILITIES, Settings
+from gpu_runtime.node.load import Scope, load_node, scope_of
+from gpu_runtime.node.model import Node
+from gpu_runtime.nvidia_compat import COMMIT, COMPATIBLE_VERSION, listing
+from gpu_runtime.request.features import (
+    MIG_FEATURES,
+    check_mig_management,
+    is_permitted,
+    parse_imex_channels,
+)
+from gpu_runtime.request.ids import parse_ids
+from gpu_runtime.request.model import Request, Requested, Requirement
+from gpu_runtime.start.log import log_refusal, log_warnings
+from gpu_runtime.start.process import grant_to_process, own_pid
+from gpu_runtime.start.progress import Progress
+
+_NAME = "nvidia-container-cli"
+_GLOBAL = [
+    Flag("debug d"),
+    Flag("load-kmods k", "switch"),
+    Flag("no-pivot n", "switch"),
+    Flag("root r"),
+    Flag("ldcache l"),
+    Flag("no-create-imex-channels", "switch"),
+    Flag("version V", "switch"),
+    Flag("user u", "optional"),
+]
+_SELECTION = [
+    Flag("device d", "list"),
+    *(Flag(name, "list") for name in ("mig-config", "mig-monitor", "imex-channel")),
+    *(Flag(name, "switch") for name in ("compat32", "no-persistenced", "no-fabricmanager")),
+]
+_CONFIGURE = [
+    *_SELECTION,
+    Flag("pid p"),
+    Flag("require r", "list"),
+    Flag("ldconfig l"),
+    Flag("cuda-compat-mode"),
+    *(
+        Flag(names, "switch")
+        for names in ("compute c", "utility u", "video v", "graphics g", "display D", "ngx n")
+    ),
+    *(Flag(name, "switch") for name in ("no-cgroups", "no-devbind", "no-gsp-firmware", "no-cntlibs")),
+]
+_LIST = [
+    *_SELECTION,
+    *(Flag(names, "switch") for names in ("libraries l", "binaries b", "ipcs i", "firmwares f")),
+]
+_LEFT_OUT_BY = {
+    "no-persistenced": "/nvidia-persistenced/",
+    "no-fabricmanager": "/nvidia-fabricmanager/",
+    "no-gsp-firmware": "/firmware/",
+}
+
+# Callers look for the word before "error" in NVIDIA's messages. It follows from the step that refused.
+_STAGES = {
+    "node": "initialization",
+    "devices": "device",
+    "requirements": "requirement",
+    "plan": "mount",
+    "apply": "mount",
+}
+
+Values = dict[str, Any]
+
+
+def run(arguments: list[str], config: str) -> None:
+    try:
+        values, rest = flags.parse(f"{_NAME} [flags] info|list|configure", _GLOBAL, arguments, stop=True)
+        if values["version"]:
+            _print_version()
+            return
+        verbs = {"info": _info, "list": _list, "configure": _configure}
+        flags.dispatch(
+            _NAME, {name: partial(verb, _settings(config, values)) for name, verb in verbs.items()}, rest
+        )
+    except HelpWanted:
+        raise
+    except Exception as error:
+        refusal = as_refusal(error)
+        sys.exit(f"{_NAME}: {_STAGES.get(refusal.step, 'input')} error: {refusal}")
+
+
+def _print_version() -> None:
+    fields = {
+        "cli-version": COMPATIBLE_VERSION,
+        "lib-version": COMPATIBLE_VERSION,
+        "build date": "none",
+        "build revision": COMMIT,
+        "build compiler": f"Python {platform.python_version()}",
+        "build platform": platform.machine(),
+        "build flags": "none",
+    }
+    print("\n".join(f"{name}: {value}" for name, value in fields.items()))
+
+
+def _settings(config: str, values: Values) -> Settings:
+    user = (values["user"] or "").partition(":")[0]
+    if user not in ("", str(os.geteuid()), *(["root"] if os.geteuid() == 0 else [])):
+        raise Refusal(
+            f"gpu-runtime cannot honour --user={quoted(user)}: NVML runs as the caller. Give a bare --user."
+        )
+    if values["ldcache"] not in (None, "", "/etc/ld.so.cache"):
+        raise Refusal("gpu-runtime cannot honour --ldcache: name the driver's directories in library-dirs.")
+    settings = with_roots(load_settings(config), values["root"])
+    return settings._replace(
+        load_kernel_modules=settings.load_kernel_modules and values["load-kmods"],
+        create_imex_channels=settings.create_imex_channels and not values["no-create-imex-channels"],
+        log_file=values["debug"] or settings.log_file,
+    )
+
+
+def _node(settings: Settings, scope: Scope) -> Node:
+    return load_node(settings, scope, [], change_host=settings.load_kernel_modules)
+
+
+def _request(
+    settings: Settings, values: Values, devices: list[str], capabilities: frozenset[str], warnings: list[str]
+) -> Request:
+    """Reads the flags as a request. The caller is trusted as an engine is, within the operator's limits."""
+    ids = parse_ids(flags.items(devices), "--device") or ()
+    features = [
+        name
+        for name in sorted(MIG_FEATURES)
+        if values[name] and is_permitted(name, f"--{name}", settings, warnings)
+    ]
+    for name in features:
+        check_mig_management(f"--{name}", ",".join(values[name]), ids, privileged=True)
+    channels = [item for item in flags.items(values["imex-channel"]) if item != "all"]
+    return Request(
+        source="--device",
+        ids=ids,
+        capabilities=capabilities,
+        requirements=tuple(Requirement("--require", text) for text in values.get("require", ())),
+        features=frozenset(features),
+        imex_channels=parse_imex_channels(channels, "--imex-channel", settings, warnings),
+        unwanted_files=tuple(part for name, part in _LEFT_OUT_BY.items() if values.get(name)),
+    )
+
+
+def _info(settings: Settings, arguments: list[str]) -> None:
+    values, operands = flags.parse(f"{_NAME} info", [Flag("csv", "switch")], arguments)
+    flags.no_operands("info", operands)
+    print(listing.info(_node(settings, Scope()), csv=values["csv"]))
+
+
+def _list(settings: Settings, arguments: list[str]) -> None:
+    values, operands = flags.parse(f"{_NAME} list", _LIST, arguments)
+    flags.no_operands("list", operands)
+    kinds = {
+        name for name in ("libraries", "binaries", "ipcs", "firmwares", "compat32", "device") if values[name]
+    }
+    everything = not any(values[name] for name in values if not name.startswith("no-"))
+    request = _request(
+        settings, values, ["all"] if everything else values["device"], frozenset(CAPABILITIES), []
+    )
+    node = _node(settings, scope_of(request)._replace(modules=()))
+    paths = listing.paths(node, request, settings, None if everything else kinds)
+    print(*paths, sep="\n", end="\n" * bool(paths))
+
+
+def _configure(settings: Settings, arguments: list[str]) -> None:
+    values, operands = flags.parse(f"{_NAME} configure ROOTFS", _CONFIGURE, arguments)
+    if len(operands) != 1 or not operands[0].startswith("/") or os.path.realpath(operands[0]) == "/":
+        raise Refusal(
+            "configure takes one argument: the container's root filesystem, as an absolute path other than /."
+        )
+    if values["pid"] is not None and not values["pid"].isdigit():
+        raise Refusal(f"--pid is {quoted(values['pid'])}, which is no process id.")
+    ldconfig, compat = values["ldconfig"], values["cuda-compat-mode"]
+    if ldconfig and not ldconfig.startswith("@/"):
+        raise Refusal(
+            "gpu-runtime cannot honour an --ldconfig of the image's. Name the host's: --ldconfig=@/sbin/ldconfig."
+        )
+    if compat not in (None, "mount", "ldconfig", "disabled"):
+        raise Refusal(f"--cuda-compat-mode is {quoted(compat)}, but must be mount, ldconfig or disabled.")
+    settings = settings._replace(
+        ldconfig=ldconfig[1:] if ldconfig else settings.ldconfig,
+        cuda_compat=settings.cuda_compat and compat != "disabled" and not values["no-cntlibs"],
+    )
+    # `ctr --gpus` names every capability, so one that the operator has not allowed is left out, not refused.
+    capabilities = frozenset(name for name in settings.allowed_capabilities if values[name])
+    progress = Progress(operands[0], _NAME)
+    progress.log_file = settings.log_file
+    try:
+        request = _request(settings, values, values["device"], capabilities, progress.warnings)
+        progress.requested = Requested(request)
+        pid = int(values["pid"] or own_pid())
+        grant_to_process(
+            operands[0],
+            pid,
+            request,
+            settings,
+            progress,
+            nodes=not values["no-devbind"],
+            cgroup=not values["no-cgroups"],
+        )
+    except Refusal as refusal:
+        log_refusal(progress, refusal)
+        raise
+    log_warnings(progress)

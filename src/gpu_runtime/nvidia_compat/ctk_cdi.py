@@ -1,0 +1,157 @@
+"""`nvidia-ctk cdi generate` and `list`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import partial
+from typing import Any
+
+from gpu_runtime.base import flags
+from gpu_runtime.base.errors import Refusal, quoted
+from gpu_runtime.base.flags import Flag
+from gpu_runtime.cdi import generate, publish
+from gpu_runtime.cdi.registry import load_registry
+from gpu_runtime.cdi.schema import check_spec
+from gpu_runtime.config.load import load_settings, with_roots
+from gpu_runtime.install.launchers import HOOK
+from gpu_runtime.linux import identity
+from gpu_runtime.linux.programs import is_ours
+from gpu_runtime.node.model import Accelerator, Node
+from gpu_runtime.nvidia_compat.ctk import Context
+from gpu_runtime.plan.select import resolve_ids
+from gpu_runtime.request.ids import parse_ids
+
+_ENV = "NVIDIA_CTK_CDI_GENERATE_"
+_ONE_HOOK = "our specs have one hook, which does every step"
+_TEGRA = "Tegra is not supported yet"
+_GENERATE = [
+    Flag("output", variable="NVIDIA_CTK_CDI_OUTPUT_FILE_PATH"),
+    Flag("format", variable=_ENV + "OUTPUT_FORMAT"),
+    Flag("mode discovery-mode", variable=_ENV + "MODE"),
+    Flag("driver-root", variable="NVIDIA_CTK_DRIVER_ROOT"),
+    Flag("dev-root", variable="NVIDIA_CTK_DEV_ROOT"),
+    Flag("device-name-strategy", "list", _ENV + "DEVICE_NAME_STRATEGIES"),
+    Flag("device-id device-ids device devices", "list", _ENV + "DEVICE_IDS"),
+    Flag("no-all-device", "switch", _ENV + "NO_ALL_DEVICE"),
+    Flag("vendor cdi-vendor", variable=_ENV + "VENDOR"),
+    Flag("class cdi-class", variable=_ENV + "CLASS"),
+    Flag("nvidia-cdi-hook-path nvidia-ctk-path", variable="NVIDIA_CTK_CDI_HOOK_PATH"),
+    Flag("library-search-path", "list", _ENV + "LIBRARY_SEARCH_PATHS"),
+    Flag("feature-flag feature-flags", "list", _ENV + "FEATURE_FLAGS"),
+    Flag("ldconfig-path", variable=_ENV + "LDCONFIG_PATH", refused="name it in the setting `ldconfig`"),
+    Flag(
+        "config-search-path",
+        "list",
+        _ENV + "CONFIG_SEARCH_PATHS",
+        "data files are sought beside the libraries",
+    ),
+    Flag("disable-hook disable-hooks", "list", _ENV + "DISABLED_HOOKS", _ONE_HOOK),
+    Flag("enable-hook enable-hooks", "list", _ENV + "ENABLED_HOOKS", _ONE_HOOK),
+    *(
+        Flag(f"csv.{name}", "list", refused=_TEGRA)
+        for name in ("file", "ignore-pattern", "compat-container-root")
+    ),
+]
+# Each asks for what our specs do anyway.
+_FEATURE_FLAGS = (
+    "disable-nvsandboxutils",
+    "no-additional-gids-for-device-nodes",
+    "disable-multiple-csv-devices",
+)
+
+
+def run(context: Context, arguments: list[str]) -> None:
+    flags.dispatch(
+        "nvidia-ctk cdi",
+        {"generate": partial(_generate, context), "list": partial(_list, context)},
+        arguments,
+    )
+
+
+def _list(context: Context, arguments: list[str]) -> None:
+    values, operands = flags.parse(
+        "nvidia-ctk cdi list", [Flag("spec-dir", "list", "NVIDIA_CTK_CDI_SPEC_DIRS")], arguments
+    )
+    flags.no_operands("cdi list", operands)
+    registry = load_registry(
+        tuple(flags.items(values["spec-dir"])) or load_settings(context.config).cdi_spec_dirs
+    )
+    for path, problem in registry.broken.items():
+        print(f"warning: {path} cannot be used: {problem}", file=sys.stderr)
+    print(f"Found {len(registry.devices)} CDI devices", file=sys.stderr)
+    for name in sorted(registry.devices):
+        print(name)
+
+
+def _generate(context: Context, arguments: list[str]) -> None:
+    values, operands = flags.parse("nvidia-ctk cdi generate", _GENERATE, arguments)
+    flags.no_operands("cdi generate", operands)
+    _check(values)
+    encoding, path = (
+        (values["format"] or "yaml").lower(),
+        values["output"] and os.path.abspath(values["output"]),
+    )
+    if path and not path.endswith((".json", ".yaml")):
+        path += f".{encoding}"
+
+    usual = load_settings(context.config)
+    settings = with_roots(usual, values["driver-root"], values["dev-root"])
+    searched = [
+        each.removeprefix(settings.driver_root.rstrip("/"))
+        for each in flags.items(values["library-search-path"])
+    ]
+    settings = settings._replace(library_dirs=tuple(searched) or settings.library_dirs)
+    hook = publish.hook_command([os.path.join(context.bin_dir, HOOK)], settings, usual, context.config)
+
+    warnings: list[str] = []
+    node = publish.load_whole_node(settings, warnings, load_modules=identity.is_real_root())
+    kind = f"{values['vendor'] or 'nvidia.com'}/{values['class'] or 'gpu'}"
+    version = "0.6.0" if "." in kind.partition("/")[2] else generate.DEFAULT_VERSION
+    spec = generate.make_spec(node, settings, _devices(node, values), hook, kind=kind, version=version)
+    try:
+        check_spec(spec)
+    except ValueError as error:
+        raise Refusal(f"these flags give no valid spec: {error}.") from None
+    if path:
+        publish.write_spec(path, spec)
+        warnings += [
+            f"{other} defines the same devices; remove one of the two."
+            for other in publish.conflicting_specs(path, spec)
+        ]
+    else:
+        sys.stdout.buffer.write(generate.encode_spec(spec, encoding))
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _check(values: dict[str, Any]) -> None:
+    if (values["format"] or "yaml").lower() not in ("yaml", "json"):
+        raise Refusal(f"--format is {quoted(values['format'])}, but must be yaml or json.")
+    if (values["mode"] or "auto").lower() not in ("auto", "nvml"):
+        raise Refusal(
+            f"gpu-runtime cannot honour --mode={quoted(values['mode'])}: it describes only GPUs, through NVML."
+        )
+    for name in set(flags.items(values["feature-flag"])).difference(_FEATURE_FLAGS):
+        raise Refusal(f"gpu-runtime cannot honour --feature-flag={quoted(name)}. Leave it out.")
+    if values["nvidia-cdi-hook-path"] and not is_ours(values["nvidia-cdi-hook-path"]):
+        raise Refusal(
+            f"gpu-runtime cannot honour --nvidia-cdi-hook-path for a program that is not its own: {_ONE_HOOK}."
+        )
+
+
+def _devices(node: Node, values: dict[str, Any]) -> dict[str, list[Accelerator]]:
+    ids = parse_ids(flags.items(values["device-id"]) or ["all"], "--device-id")
+    if not ids:
+        return {"none": []}
+    grants = resolve_ids(ids, "--device-id", node.gpus, [])
+    devices = {}
+    for strategy in flags.items(values["device-name-strategy"]) or ["index", "uuid"]:
+        if strategy not in ("index", "uuid", "type-index"):
+            raise Refusal(
+                f"--device-name-strategy is {quoted(strategy)}, but must be index, uuid or type-index."
+            )
+        for grant in grants:
+            prefix = "" if strategy == "index" else "mig" if grant.mig else "gpu"
+            devices[grant.uuid if strategy == "uuid" else prefix + grant.name] = [grant]
+    return devices if values["no-all-device"] else devices | {"all": list(grants)}

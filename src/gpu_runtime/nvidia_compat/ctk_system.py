@@ -1,0 +1,107 @@
+"""`nvidia-ctk system create-device-nodes` and `create-dev-char-symlinks`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import partial
+from typing import Any
+
+from gpu_runtime.base import flags
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.flags import Flag
+from gpu_runtime.config.load import load_settings, with_roots
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.linux import files
+from gpu_runtime.node import absent, host, procfs
+from gpu_runtime.node.devices import existing_node, read_devices
+from gpu_runtime.node.model import DeviceNode, Gpu
+from gpu_runtime.nvidia_compat.ctk import Context
+
+_COMMON = [
+    Flag("driver-root root", variable="NVIDIA_DRIVER_ROOT"),
+    Flag("dev-root", variable="NVIDIA_DEV_ROOT"),
+    Flag("load-kernel-modules", "switch"),
+    Flag("dry-run", "switch"),
+]
+_LINK_FLAGS = [
+    Flag("dev-char-path", variable="DEV_CHAR_PATH"),
+    Flag("create-all", "switch"),
+    Flag("create-device-nodes", "switch"),
+]
+_NODE_DIRS = ("/dev", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels")
+
+
+def run(context: Context, arguments: list[str]) -> None:
+    verbs = {"create-device-nodes": _create_nodes, "create-dev-char-symlinks": _create_links}
+    flags.dispatch(
+        "nvidia-ctk system", {name: partial(verb, context) for name, verb in verbs.items()}, arguments
+    )
+
+
+def _start(
+    context: Context, verb: str, own: list[Flag], arguments: list[str]
+) -> tuple[dict[str, Any], Settings]:
+    values, operands = flags.parse(f"nvidia-ctk system {verb}", [*_COMMON, *own], arguments)
+    flags.no_operands(verb, operands)
+    settings = with_roots(
+        load_settings(context.config), values["driver-root"], values["dev-root"] or values["driver-root"]
+    )
+    for module in ("nvidia", "nvidia-uvm", "nvidia-modeset") if values["load-kernel-modules"] else ():
+        if values["dry-run"]:
+            print(f"Would load {module}", file=sys.stderr)
+        elif problem := host.load_module(settings._replace(load_kernel_modules=True), module):
+            raise Refusal(f"cannot load the kernel module {module}: {problem}.")
+    return values, settings
+
+
+def _known_nodes(settings: Settings, *, of_gpus: bool) -> list[DeviceNode]:
+    """From procfs alone, since this runs early in a boot, and NVML needs these very nodes."""
+    if procfs.driver_version(settings.host_root) is None:
+        raise absent.no_driver(settings, "")
+    listed = procfs.list_gpus(settings.host_root) if of_gpus else []
+    gpus = tuple(
+        Gpu(-1, each.minor, "", each.bus_id, "", mig_capable=True)
+        for each in listed
+        if each.minor is not None
+    )
+    features = frozenset(["mig-config"] if of_gpus else [])
+    nodes = read_devices(settings, gpus, drm=True, features=features, imex_channels=()).nodes
+    return [node for path, node in nodes.items() if path.startswith("/dev/nvidia")]
+
+
+def _make_control_nodes(settings: Settings, dry_run: bool) -> None:
+    for node in _known_nodes(settings, of_gpus=False):
+        if not node.exists:
+            print(f"{'Would create' if dry_run else 'Creating'} {node.source}", file=sys.stderr)
+            if not dry_run:
+                host.make_node(node)
+
+
+def _create_nodes(context: Context, arguments: list[str]) -> None:
+    values, settings = _start(context, "create-device-nodes", [Flag("control-devices", "switch")], arguments)
+    if values["control-devices"]:
+        _make_control_nodes(settings, values["dry-run"])
+
+
+def _create_links(context: Context, arguments: list[str]) -> None:
+    values, settings = _start(context, "create-dev-char-symlinks", _LINK_FLAGS, arguments)
+    if values["create-device-nodes"]:
+        _make_control_nodes(settings, values["dry-run"])
+    paths = (
+        f"{each}/{name}"
+        for each in _NODE_DIRS
+        for name in files.list_names(files.under(settings.dev_root, each))
+    )
+    nodes = [
+        node
+        for path in paths
+        if path.startswith("/dev/nvidia") and (node := existing_node(settings.dev_root, path))
+    ]
+    nodes += _known_nodes(settings, of_gpus=True) if values["create-all"] else []
+    directory = os.path.abspath(values["dev-char-path"] or files.under(settings.host_root, "/dev/char"))
+    for node in nodes:
+        if values["dry-run"]:
+            print(f"Would link {directory}/{node.major}:{node.minor} to {node.source}", file=sys.stderr)
+        else:
+            host.make_char_link(node, directory)

@@ -1,0 +1,144 @@
+"""Applies a Plan to a bundle, in two steps: edit the spec in memory, then prepare what the spec relies on.
+
+A dry run and `explain` take only the first.
+"""
+
+from __future__ import annotations
+
+import os
+
+from gpu_runtime.base.values import NamedTuple
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.container import rootfs
+from gpu_runtime.container.inspect import inspect_image
+from gpu_runtime.container.linker.ldconfig import Ldconfig
+from gpu_runtime.container.stage import Stage, plan_stage, write_stage
+from gpu_runtime.linux import identity
+from gpu_runtime.oci import spec as specs
+from gpu_runtime.oci.apply import apply_edits, remove_prestart_hooks, sort_mounts
+from gpu_runtime.oci.bundle import Bundle
+from gpu_runtime.oci.container import Container
+from gpu_runtime.oci.editor import Editor
+from gpu_runtime.plan.edits import Edits, Hook, bind_edit, edits_of
+from gpu_runtime.request.model import Requested
+from gpu_runtime.start.pipeline import Decision, decide, open_rootfs, prepare_host_nodes
+from gpu_runtime.start.progress import Progress
+
+_MOUNT_PROGRAMS = ("/usr/bin/mount", "/bin/mount")
+# Some runc releases give a hook with no environment the image's.
+_HOOK_ENV = ("LC_ALL=C",)
+# crun before 1.17 fails the container if a hook has ended before its state is written, and mount reads none.
+_AFTER_READING_STDIN = ("sh", "-c", 'while read -r line; do :; done; exec "$0" "$@"')
+
+
+class Grant(NamedTuple):
+    """The GPUs' part of an edit: the decision, and the stage that the edited spec mounts from."""
+
+    decision: Decision
+    stage: Stage
+
+
+class SpecEdit(NamedTuple):
+    """What `edit_spec` has done."""
+
+    changed: bool
+    edits: Edits = Edits()
+    grant: Grant | None = None
+    """None if the container asks for no GPU, or only for CDI devices."""
+
+
+def edit_spec(
+    bundle: Bundle, requested: Requested, settings: Settings, progress: Progress, *, dry_run: bool = False
+) -> SpecEdit:
+    """Puts the CDI devices and the GPUs into `bundle.spec`. Nothing on disk is changed."""
+    if requested.is_empty:
+        return SpecEdit(requested.was_withheld and remove_prestart_hooks(bundle.spec))
+    remove_prestart_hooks(bundle.spec)
+    editor, edits, grant = Editor(bundle.spec), Edits(), None
+
+    # CDI devices go in first, so that the planner sees their mounts among the container's own.
+    if requested.cdi_names:
+        from gpu_runtime.cdi.registry import load_registry, resolve
+
+        edits = resolve(load_registry(settings.cdi_spec_dirs, settings.state_dir), requested.cdi_names)
+        apply_edits(editor, edits, bundle.container(dry_run=dry_run))
+        if edits.mounts:
+            sort_mounts(editor)
+
+    if requested.request:
+        container = bundle.container(dry_run=dry_run)
+        decision = decide(requested.request, container, settings, progress, dry_run=dry_run)
+        grant = Grant(decision, plan_stage(bundle.directory, container.rootfs, decision.plan, decision.image))
+        own_edits = _edits_of_grant(grant, progress.warnings)
+        apply_edits(editor, own_edits, container)
+        edits = edits.append(own_edits)
+    editor.finish()
+    return SpecEdit(True, edits, grant)
+
+
+def prepare_bundle(
+    bundle: Bundle, grant: Grant, ldconfig: Ldconfig, warnings: list[str], *, is_replacing: bool
+) -> None:
+    """Makes what the edited spec relies on: the host's nodes, the stage, and the links and files in the rootfs."""
+    settings, container, _, root, image, plan = grant.decision
+    assert root is not None
+    prepare_host_nodes(plan.devices, settings, warnings, mounted=not container.can_make_nodes)
+    write_stage(grant.stage, specs.get(bundle.spec, "linux.mountLabel", str))
+    if is_replacing:
+        clear_earlier_grant(container)
+    rootfs.prepare_rootfs(root, plan, image, settings, ldconfig, warnings)
+
+
+def clear_earlier_grant(container: Container) -> None:
+    """Removes from the rootfs what an earlier start of the same bundle left there."""
+    if os.path.isdir(container.rootfs):
+        with open_rootfs(container) as root:
+            rootfs.clear_rootfs(root, inspect_image(root, [], {}))
+
+
+def _edits_of_grant(grant: Grant, warnings: list[str]) -> Edits:
+    """Gives the plan's edits as this container can take them, with the hook that mounts its /proc view."""
+    container, plan = grant.decision.container, grant.decision.plan
+    if not container.can_make_nodes:
+        # A node for a future MIG instance is not on the host, so it cannot be mounted from there.
+        plan = plan._replace(devices=tuple(device for device in plan.devices if not device.anticipated))
+    groups = []
+    for gid in plan.groups:
+        if (inside := container.gid_inside(gid)) is not None:
+            groups.append(inside)
+        else:
+            warnings.append(
+                f"some device nodes belong to the host's group {gid}, which the container's user namespace lacks. "
+                "Only a process that already has that group can open them."
+            )
+    edits = edits_of(plan, bind_edit(grant.stage.driver_dir), tuple(groups))
+    return (
+        edits.append(Edits(hooks=(_proc_hook(container, grant.stage),))) if grant.stage.proc_mounts else edits
+    )
+
+
+def _proc_hook(container: Container, stage: Stage) -> Hook:
+    """Gives the hook that mounts the /proc view. It takes a hook because runc refuses a spec's mounts in /proc."""
+    why = "limits /proc/driver/nvidia to the granted GPUs"
+    mount = next(
+        (path for path in _MOUNT_PROGRAMS if os.path.isfile(path) and not os.path.islink(path)), None
+    )
+    if mount and _root_can_reach(container, stage):
+        flags = ("--no-mtab", "--no-canonicalize", "--internal-only", "--all", "--fstab", stage.fstab)
+        return Hook(
+            "createContainer", "/bin/sh", (*_AFTER_READING_STDIN, mount, *flags), _HOOK_ENV, reason=why
+        )
+    # Our own hook is slower, but it needs no util-linux, and keeps the runtime's privileges.
+    from gpu_runtime.linux.python import python_command
+
+    command = (*python_command("gpu_runtime.cli.hook"), "mount", container.rootfs, stage.fstab)
+    return Hook("createRuntime", command[0], command, _HOOK_ENV, reason=why)
+
+
+def _root_can_reach(container: Container, stage: Stage) -> bool:
+    """Whether the container's root can reach the stage. A createContainer hook runs as that user."""
+    if not container.has_user_namespace:
+        return True
+    owner = container.mapped_root
+    directories = [container.bundle_dir, container.rootfs, *(mount.source for mount in stage.proc_mounts[1:])]
+    return owner is not None and all(identity.can_traverse(directory, *owner) for directory in directories)

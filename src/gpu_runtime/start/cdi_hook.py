@@ -1,0 +1,66 @@
+"""The way in by CDI. The engine has applied one of our specs, and its hook does what a static file cannot."""
+
+from __future__ import annotations
+
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.container.linker.ldconfig import Ldconfig
+from gpu_runtime.linux import files
+from gpu_runtime.node.devices import UVM
+from gpu_runtime.node.model import Node
+from gpu_runtime.oci import spec as specs
+from gpu_runtime.oci.bundle import Bundle
+from gpu_runtime.plan.devices import is_alias
+from gpu_runtime.plan.image import DRIVER_DIRS
+from gpu_runtime.request.model import Requested
+from gpu_runtime.request.read import request_for_nodes
+from gpu_runtime.start.live import apply_live
+from gpu_runtime.start.log import log_grant
+from gpu_runtime.start.pipeline import decide
+from gpu_runtime.start.progress import Progress
+
+
+def finish_cdi(bundle: Bundle, pid: int, settings: Settings, progress: Progress) -> None:
+    """Adds the links, the linker cache, the sockets and the /proc view, for the GPUs that the engine chose."""
+    progress.log_file = settings.log_file
+    container = bundle.container()
+    entries = {
+        specs.get(entry, "path", str): entry for entry in specs.items(bundle.spec, "linux.devices", dict)
+    }
+    # A rootless engine mounts the nodes in place of making them.
+    paths = frozenset([*entries, *(volume.destination for volume in container.volumes)])
+    request = request_for_nodes(paths, settings)
+    progress.requested = Requested(request)
+    # The driver's mounts are our spec's own, and no obstacle to the plan.
+    volumes = (
+        volume for volume in container.volumes if not files.is_within(volume.destination, DRIVER_DIRS[0])
+    )
+
+    with Ldconfig(early=settings.linker_cache == "ldconfig") as ldconfig:
+        decision = decide(request, container._replace(volumes=tuple(volumes)), settings, progress)
+        _check_numbers(entries, decision.node)
+        planned = decision.plan.devices
+        given = tuple(device for device in planned if device.node.path in paths)
+        numbers = {(device.node.major, device.node.minor) for device in given}
+        aliases = tuple(
+            device
+            for device in planned
+            if is_alias(device) and (device.node.major, device.node.minor) in numbers
+        )
+        # The spec may have been written while nvidia-uvm was not loaded.
+        missing = tuple(device for device in planned if device.node.path in UVM and device not in given)
+        apply_live(decision, pid, ldconfig, progress.warnings, placed=aliases + missing, allowed=missing)
+    log_grant(progress, decision.plan._replace(devices=given + missing))
+
+
+def _check_numbers(entries: dict[str, specs.Spec], node: Node) -> None:
+    """Refuses nodes with outdated numbers. A module gets a new major at each load, and another may get its old."""
+    for path, entry in entries.items():
+        now, given = node.devices.nodes.get(path), (entry.get("major"), entry.get("minor", 0))
+        if now and given != (now.major, now.minor):
+            raise Refusal(
+                f"the CDI spec is out of date: it gives {path} the numbers {given[0]}:{given[1]}, which are now "
+                f"{now.major}:{now.minor}",
+                cure="`gpu-runtime-ctl cdi validate` names the file; `cdi watch` keeps it true.",
+                code="plan.stale-cdi-spec",
+            )

@@ -1,0 +1,105 @@
+"""Writes to our log file, and to runc's. A failure to log never fails a start."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from gpu_runtime.base import fastjson
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpu_runtime.base.errors import Refusal
+    from gpu_runtime.plan.model import Plan
+    from gpu_runtime.start.progress import Progress
+
+_LOGGED_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES")
+_LONGEST_LOGGED_VALUE = 512
+
+
+def _append(path: str, line: bytes) -> None:
+    try:
+        # One write, so that lines from containers that start together do not mix.
+        fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY, 0o640)
+        try:
+            os.write(fd, line + b"\n")
+        finally:
+            os.close(fd)
+    except OSError:
+        pass
+
+
+def _now(*, precise: bool) -> str:
+    now = time.time()
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now)) + (
+        f".{int(now % 1 * 1e6):06d}Z" if precise else "Z"
+    )
+
+
+def write_engine_log(path: str, log_format: str, level: str, message: str) -> None:
+    """Adds a line to the file of runc's --log, in runc's format.
+
+    containerd shows the user the last error in that file, unless some line of it is in another format.
+    """
+    if not path or path.startswith(("journald:", "syslog:")):
+        return
+    if log_format == "json":
+        line = fastjson.dumps({"level": level, "msg": message, "time": _now(precise=False)})
+    else:
+        line = f'time="{_now(precise=False)}" level={level} msg='.encode() + fastjson.dumps(message)
+    _append(path.removeprefix("file:"), line)
+
+
+def log_grant(progress: Progress, plan: Plan | None) -> None:
+    """Logs what a container got. `plan` is None if that is only CDI devices."""
+    accelerators, devices = (plan.accelerators, plan.devices) if plan else ((), ())
+    gpus = [{"index": accelerator.name, "uuid": accelerator.uuid} for accelerator in accelerators]
+    paths = [device.node.path for device in devices if not device.anticipated]
+    _log(progress, "grant", "info", gpus=gpus, devices=paths)
+
+
+def log_refusal(progress: Progress, refusal: Refusal) -> None:
+    _log(
+        progress,
+        "refusal",
+        "error",
+        gpus=[],
+        devices=[],
+        message=str(refusal),
+        code=refusal.code,
+        step=refusal.step,
+    )
+
+
+def log_warnings(progress: Progress) -> None:
+    for message in progress.warnings:
+        _log(progress, "warning", "warning", message=message)
+
+
+def _log(progress: Progress, event: str, level: str, **fields: object) -> None:
+    if not progress.log_file:
+        return
+    request, cdi_names, _ = progress.requested
+    env = {
+        name: progress.env[name][:_LONGEST_LOGGED_VALUE] for name in _LOGGED_VARIABLES if name in progress.env
+    }
+    asked: dict[str, object] = {"env": env}
+    if request:
+        # A CDI spec's hook is given no ids, and has found its GPUs by their nodes.
+        ids = [device_id.text for device_id in request.ids] or [
+            one.name for one in progress.accelerators or ()
+        ]
+        asked |= {"source": request.source, "ids": ids, "capabilities": sorted(request.capabilities)}
+    if cdi_names:
+        asked["cdi_devices"] = list(cdi_names)
+    entry = {
+        "event": event,
+        "level": level,
+        "timestamp": _now(precise=True),
+        "container": progress.container_id,
+        "via": progress.way_in,
+        "request": asked,
+        **fields,
+        "duration_ms": round((time.monotonic() - progress.began) * 1000, 1),
+    }
+    _append(progress.log_file, fastjson.dumps(entry))

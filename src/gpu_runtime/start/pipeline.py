@@ -1,0 +1,109 @@
+"""The one route from a request to a Plan. Nothing in the bundle or the image is changed on it."""
+
+from __future__ import annotations
+
+import os
+
+from gpu_runtime.base.errors import Refusal, reason
+from gpu_runtime.base.values import NamedTuple
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.container.inspect import assumed_image, inspect_image
+from gpu_runtime.container.linker.ldconfig import find_ldconfig
+from gpu_runtime.linux import files
+from gpu_runtime.linux.confined import Root
+from gpu_runtime.node import host
+from gpu_runtime.node.load import load_node, scope_of
+from gpu_runtime.node.model import Node
+from gpu_runtime.oci.container import Container
+from gpu_runtime.plan.image import Image
+from gpu_runtime.plan.make import make_plan
+from gpu_runtime.plan.model import Device, Plan
+from gpu_runtime.plan.select import check_requirements, select_accelerators
+from gpu_runtime.request.model import Request
+from gpu_runtime.start.progress import Progress
+
+
+class Decision(NamedTuple):
+    """A Plan, with what it was made from."""
+
+    settings: Settings
+    container: Container
+    node: Node
+    root: Root | None
+    """The container's open rootfs. It is None only in a dry run that has no rootfs to look at."""
+    image: Image
+    plan: Plan
+
+
+def decide(
+    request: Request,
+    container: Container,
+    settings: Settings,
+    progress: Progress,
+    *,
+    dry_run: bool = False,
+    load_modules: bool = True,
+) -> Decision:
+    """Plans what a container gets. Every refusal that can be foreseen is raised here."""
+    warnings = progress.warnings
+    node = progress.node = load_node(
+        settings, scope_of(request), warnings, change_host=load_modules and not dry_run
+    )
+    accelerators = progress.accelerators = select_accelerators(request, node, warnings)
+    check_requirements(request, node, accelerators)
+    root, image = _inspect(container, warnings, dry_run)
+    plan = make_plan(request, accelerators, node, image, settings)
+    warnings += plan.warnings
+    if settings.ldconfig:
+        find_ldconfig(settings)  # refuses a mistake in that setting now, before the rootfs has changed
+    return Decision(settings, container, node, root, image, plan)
+
+
+def _inspect(container: Container, warnings: list[str], dry_run: bool) -> tuple[Root | None, Image]:
+    """Opens the rootfs and looks at the image. A dry run makes do without one."""
+    volumes, env = list(container.volumes), container.env
+    if dry_run and not (os.access(container.rootfs, os.X_OK) and os.path.isdir(container.rootfs)):
+        warnings.append(
+            f"there is no rootfs to inspect at {container.rootfs}, so a Debian-like image is assumed."
+        )
+        return None, assumed_image(volumes, env)
+    root = open_rootfs(container)
+    image = inspect_image(root, volumes, env)
+    if dry_run and not container.has_user_namespace:
+        # It is root who will start this container, whoever is asking now.
+        image = image._replace(writable=not os.fstatvfs(root.fd).f_flag & os.ST_RDONLY)
+    return root, image
+
+
+def open_rootfs(container: Container) -> Root:
+    """Opens the container's root filesystem. What we create in it will belong to the container's root."""
+    if container.bundle_dir and files.is_within(container.bundle_dir, container.rootfs):
+        raise Refusal(
+            f"the bundle {container.bundle_dir} lies inside the container's root filesystem {container.rootfs}, "
+            "where the container could tamper with its own grant",
+            cure="Give the root filesystem a directory of its own.",
+            code="plan.bundle-in-rootfs",
+        )
+    try:
+        return Root(container.rootfs, container.mapped_root if os.geteuid() == 0 else None)
+    except OSError as error:
+        cause = f"cannot open the container's root filesystem {reason(error)}"
+        raise Refusal(cause, cure="Check root.path.", code="plan.no-rootfs") from error
+
+
+def prepare_host_nodes(
+    devices: tuple[Device, ...], settings: Settings, warnings: list[str], *, mounted: bool
+) -> None:
+    """Makes the nodes that the host lacks. If they are to be `mounted` from there, it is an error to lack one."""
+    nodes = [device.node for device in devices if not device.anticipated]
+    host.create_nodes(settings, nodes, warnings)
+    for node in nodes:
+        if mounted and not node.exists:
+            status = files.status_of(node.source)
+            if status is None or status.st_rdev != os.makedev(node.major, node.minor):
+                raise Refusal(
+                    f"a container in a user namespace needs {node.source} on the host, where it is missing or "
+                    "out of date",
+                    cure=f"Create it as root: `mknod -m {node.mode:o} {node.source} c {node.major} {node.minor}`.",
+                    code="apply.no-host-node",
+                )

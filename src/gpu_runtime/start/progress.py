@@ -1,0 +1,26 @@
+"""Progress: what is known so far of one container's start."""
+
+from __future__ import annotations
+
+import time
+
+from gpu_runtime.request.model import Requested
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpu_runtime.node.model import Accelerator, Node
+
+
+class Progress:
+    """Each step of the pipeline notes its result here, so that the log and `explain` have it after a refusal."""
+
+    def __init__(self, container_id: str, way_in: str) -> None:
+        self.container_id = container_id
+        self.way_in = way_in
+        self.began = time.monotonic()
+        self.log_file = ""
+        self.env: dict[str, str] = {}
+        self.requested = Requested()
+        self.node: Node | None = None
+        self.accelerators: tuple[Accelerator, ...] | None = None
+        self.warnings: list[str] = []
