@@ -15,7 +15,7 @@ demo: $(VENV)/.demo
 	@$(AS_ROOT) $(BIN)/gpu-runtime-ctl demo
 
 test: $(VENV)/.test
-	$(AS_ROOT) -m pytest -p no:cacheprovider -q tests/unit tests/containers $(ARGS)
+	$(AS_ROOT) -m pytest -p no:cacheprovider -q -m 'not exhaustive' tests/unit tests/containers $(ARGS)
 
 e2e: $(VENV)/.test
 	scripts/fetch-engines
@@ -23,6 +23,7 @@ e2e: $(VENV)/.test
 	packaging/build-deb
 	$$(scripts/as-root) packaging/fetch-test-root
 	$(AS_ROOT) -m pytest -p no:cacheprovider -q tests/engines tests/kubernetes tests/packaging $(ARGS)
+	$(AS_ROOT) -m pytest -p no:cacheprovider -q -m exhaustive tests/unit tests/containers $(ARGS)
 
 deb:
 	packaging/build-deb

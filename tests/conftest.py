@@ -31,6 +31,7 @@ MARKERS = (
     "every_runtime: run under each installed runc and crun",
     "every_cgroup: run on cgroup v1 and v2",
     "rootless: containers belong to an ordinary user",
+    "exhaustive: the rest of a matrix, or a long run; `make e2e` runs it, and `make test` does not",
 )
 
 
