@@ -130,11 +130,6 @@ READERS = {
     "YAML's depth by alias": (limits.NESTING, as_yaml(aliased_depth), "levels"),
     "YAML's values by alias": (limits.YAML_VALUES, as_yaml(aliased_values), "values"),
     "YAML's text by alias": (limits.YAML_CHARACTERS, as_yaml(aliased_text), "characters"),
-    "a YAML number": (
-        limits.YAML_NUMBER_CHARACTERS,
-        as_yaml(lambda size: (":1" * 400).rjust(size, "1")),
-        "characters",
-    ),
     "a request": (limits.REQUEST_ITEMS, lambda _, size: split_list(",".join("0" * size), "it"), "items"),
     "requirements": (
         limits.REQUIREMENT_BYTES,

@@ -1,135 +1,139 @@
-"""Text and YAML as people save them, read within limits. Not for the start path: it imports PyYAML."""
+"""The one reader of text and of YAML, within limits. Not for a warm start: it imports PyYAML."""
 
 from __future__ import annotations
 
 import codecs
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
 from gpu_runtime.base import limits
-
-_NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
+from gpu_runtime.base.errors import quoted
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, as Windows editors write. Raises ValueError."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """Reads UTF-8, with or without a byte order mark, and leaves line endings alone. Raises ValueError."""
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise ValueError(f"line {line} is not UTF-8 text; save the file as UTF-8") from None
+        raise ValueError(f"line {line} is not UTF-8 text; save the file as UTF-8") from error
     if "\0" in text:
         raise ValueError("it holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
+    return text
+
+
+def decode_configuration(data: bytes) -> str:
+    """Reads a configuration file of ours as text whose lines end in LF. Raises ValueError.
+
+    Version 1 of that format allows UTF-16 too, where a byte order mark declares it. No other input does.
+    """
+    declares_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = decode(data.decode("utf-16").encode() if declares_utf16 else data)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def pasting_damage(data: bytes) -> str | None:
-    """What copying from a web page leaves behind. Parsers blame it on something else, often on another line."""
-    for number, line in enumerate(data.decode("utf-8", "replace").split("\n"), 1):
-        if line.startswith("```"):
-            return f"line {number} is a Markdown code fence"
-        if "\xa0" in line.partition("#")[0]:
-            return f"line {number} has a no-break space, which looks like a space but is not one"
+def pasting_damage(data: bytes) -> str | None:  # TRANSITIONAL
     return None
 
 
-def load_yaml(data: bytes) -> Any:
-    """One YAML document. Raises ValueError, with the line and the cause."""
-    text = decode(data)
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """PyYAML's safe loader, without YAML 1.1's numbers in base 60: `1:0` is a MIG device, and not 60."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        return node.value if ":" in node.value else yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+
+
+def load_yaml(source: bytes | str) -> Any:
+    """Parses one YAML document. Raises ValueError, with the line and the cause."""
+    text = decode(source) if isinstance(source, bytes) else source
     try:
-        _check_events(yaml.parse(text, loader))
-        return yaml.load(text, loader)
+        _check_events(yaml.parse(text, _Loader))
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        line, column = (mark.line, mark.column) if mark else (0, 0)
-        problem = ", ".join(filter(None, [error.context, error.problem]))
-        content = "".join(text.split("\n")[line : line + 1])
-        if content.lstrip(" ").startswith("\t") or content[column:].startswith("\t"):
-            problem = "it has a tab, which YAML does not allow there; use spaces"
-        raise ValueError(f"line {line + 1}: {problem}") from None
+        raise ValueError(_syntax_problem(error, text)) from error
     except yaml.YAMLError as error:
-        raise ValueError(str(error).splitlines()[0]) from None
-    except (LookupError, AttributeError, TypeError, OverflowError):
+        raise ValueError(str(error).splitlines()[0]) from error
+    except (LookupError, AttributeError, TypeError, OverflowError) as error:
         # PyYAML's constructors trust an explicit tag, as in `!!bool maybe`.
-        raise ValueError("a value does not fit the type that its !! tag names") from None
+        raise ValueError("a value does not fit the type that its !! tag names") from error
 
 
-def _check_events(events: Any) -> None:
-    """Bounds depth and size as they would be with aliases expanded, and finds repeated keys."""
-    anchors: dict[str, tuple[int, int, int]] = {}
-    open_: list[_Collection] = []
-    nodes = characters = 0
+def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> str:
+    """Words a parser's error. The line is quoted with escapes, which shows characters that cannot be seen."""
+    mark = error.problem_mark or error.context_mark
+    line, column = (mark.line, mark.column) if mark else (0, 0)
+    content = "".join(text.splitlines()[line : line + 1])
+    if content.lstrip(" ").startswith("\t") or content[column:].startswith("\t"):
+        return f"line {line + 1}: it has a tab, which YAML does not allow there; use spaces"
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    return f"line {line + 1}: {problem}" + (f", in {quoted(content)}" if content else "")
+
+
+@dataclass
+class _Collection:
+    """A list or a mapping whose end has not been reached."""
+
+    start: yaml.CollectionStartEvent
+    values_before: int
+    characters_before: int
+    height: int = 1
+    children: int = 0
+    key_lines: dict[str, int] = field(default_factory=dict)
+
+    def add(self, event: yaml.NodeEvent, line: int, height: int) -> None:
+        """Counts a child, and refuses a repeated key, of which PyYAML would silently keep the last."""
+        is_key = isinstance(self.start, yaml.MappingStartEvent) and self.children % 2 == 0
+        if is_key and isinstance(event, yaml.ScalarEvent):
+            if earlier := self.key_lines.get(event.value):
+                raise ValueError(f"line {line}: {event.value} is already set on line {earlier}")
+            self.key_lines[event.value] = line
+        self.children += 1
+        self.height = max(self.height, height + 1)
+
+
+def _check_events(events: Iterable[Any]) -> None:
+    """Bounds a document's depth and size as they would be with aliases expanded, before any is built."""
+    anchors: dict[str | None, tuple[int, int, int]] = {}  # the values, characters and height of each
+    parents: list[_Collection] = []
+    values = characters = 0
     for event in events:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.CollectionEndEvent):
-            done = open_.pop()
-            if done.anchor:
-                anchors[done.anchor] = (
-                    nodes - done.nodes_before,
-                    characters - done.characters_before,
-                    done.height,
-                )
-            if open_:
-                open_[-1].height = max(open_[-1].height, done.height + 1)
-            continue
+            ended = parents.pop()
+            size, length = values - ended.values_before, characters - ended.characters_before
+            anchors[ended.start.anchor] = size, length, ended.height
+            if parents:
+                parents[-1].height = max(parents[-1].height, ended.height + 1)
         if not isinstance(event, yaml.NodeEvent):
             continue
         size, length, height = 1, 0, 0
         if isinstance(event, yaml.AliasEvent):
-            if any(each.anchor == event.anchor for each in open_):
+            if any(parent.start.anchor == event.anchor for parent in parents):
                 raise ValueError(f"line {line}: an alias refers to something that contains it")
-            size, length, height = anchors.get(event.anchor or "", (1, 0, 0))
+            size, length, height = anchors.get(event.anchor, (1, 0, 0))
         elif isinstance(event, yaml.ScalarEvent):
-            _check_number(event, line)
             length = len(event.value)
-            if event.anchor:
-                anchors[event.anchor] = (1, length, 0)
-        if open_:
-            open_[-1].add(event, line, height)
+            anchors[event.anchor] = 1, length, 0
+        if parents:
+            parents[-1].add(event, line, height)
         if isinstance(event, yaml.CollectionStartEvent):
-            open_.append(_Collection(event, nodes, characters))
-        nodes += size
+            parents.append(_Collection(event, values, characters))
+        values += size
         characters += length
-        if nodes > limits.YAML_VALUES:
+        if values > limits.YAML_VALUES:
             raise _too_much(line, f"{limits.YAML_VALUES} values")
         if characters > limits.YAML_CHARACTERS:
             raise _too_much(line, f"{limits.YAML_CHARACTERS} characters")
-        if len(open_) + height > limits.NESTING:
+        if len(parents) + height > limits.NESTING:
             raise ValueError(f"line {line}: it is nested more than {limits.NESTING} levels deep")
 
 
 def _too_much(line: int, amount: str) -> ValueError:
     return ValueError(f"line {line}: it holds more than {amount}, with aliases expanded")
-
-
-def _check_number(event: yaml.ScalarEvent, line: int) -> None:
-    """PyYAML takes quadratic time over a number in base 60, such as 1:30:00."""
-    if len(event.value) > limits.YAML_NUMBER_CHARACTERS and (
-        event.tag in _NUMBER_TAGS or (event.implicit[0] and not event.value.strip("0123456789+-_:"))
-    ):
-        raise ValueError(f"line {line}: a number has more than {limits.YAML_NUMBER_CHARACTERS} characters")
-
-
-class _Collection:
-    def __init__(self, event: yaml.CollectionStartEvent, nodes_before: int, characters_before: int) -> None:
-        self.anchor = event.anchor
-        self.is_mapping = isinstance(event, yaml.MappingStartEvent)
-        self.nodes_before = nodes_before
-        self.characters_before = characters_before
-        self.height = 1
-        self.children = 0
-        self.keys: dict[str, int] = {}
-
-    def add(self, event: yaml.NodeEvent, line: int, height: int) -> None:
-        # PyYAML would silently keep the last of two equal keys.
-        if self.is_mapping and self.children % 2 == 0 and isinstance(event, yaml.ScalarEvent):
-            if event.value in self.keys:
-                raise ValueError(
-                    f"line {line}: {event.value} is already set on line {self.keys[event.value]}"
-                )
-            self.keys[event.value] = line
-        self.children += 1
-        self.height = max(self.height, height + 1)

@@ -13,7 +13,7 @@ from gpu_runtime.config.parse import parse_config
 def with_values(path: str, data: bytes, values: dict[str, object]) -> bytes:
     """Works line by line, and refuses a file that would not then mean exactly what is wanted."""
     wanted = parse_config(path, data).values | values
-    text = documents.decode(data).replace("\r\n", "\n").rstrip("\n") + "\n"
+    text = documents.decode_configuration(data).replace("\r\n", "\n").rstrip("\n") + "\n"
     for key, value in values.items():
         section, _, name = key.rpartition(".")
         text = _with_line(text, section, name, json.dumps(value))

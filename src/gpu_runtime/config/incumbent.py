@@ -87,7 +87,7 @@ _WITHOUT_EFFECT: dict[str, tuple[tuple[object, ...], str]] = {
 def translate(data: bytes, notes: list[str]) -> Iterator[tuple[str, str, object]]:
     """Our key, NVIDIA's key and the value. Like NVIDIA's toolkit, it passes over keys that it does not know."""
     try:
-        document = tomlkit.parse(documents.decode(data)).unwrap()
+        document = tomlkit.parse(documents.decode_configuration(data)).unwrap()
     except (TOMLKitError, RecursionError) as error:
         raise ValueError(f"it is not TOML: {error}") from None
     for name, value in _flatten(document):

@@ -64,7 +64,7 @@ def _described(value: object) -> str:
 
 
 def _own_keys(data: bytes) -> Iterator[tuple[str, str, object]]:
-    document = documents.load_yaml(data)
+    document = documents.load_yaml(documents.decode_configuration(data))
     if document is None:
         return
     if not isinstance(document, dict):

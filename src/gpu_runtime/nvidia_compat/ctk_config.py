@@ -75,7 +75,7 @@ def _assignment(text: str) -> tuple[str, object]:
 
 
 def _edited(data: bytes, changes: dict[str, object]) -> bytes:
-    document = tomlkit.parse(documents.decode(data))
+    document = tomlkit.parse(documents.decode_configuration(data))
     for key, value in changes.items():
         *tables, name = key.split(".")
         table: Any = document

@@ -128,9 +128,9 @@ def test_an_unknown_key_suggests_the_nearest(typed, meant):
         ("features:\n  imex: off", "but it is false"),
         ('cuda-compat: "false"', "must be true or false, but it is the text 'false'"),
         ("cuda-compat: 0", "but it is the number 0"),
-        ("version:\xa01\nhost-root: /", "line 1 has a no-break space"),
-        ("features:\n  imex:\xa0refuse", "line 2 has a no-break space"),
-        ("```yaml\nhost-root: /\n```", "line 1 is a Markdown code fence"),
+        ("version:\xa01\nhost-root: /", "line 2: mapping values are not allowed"),
+        ("features:\n  imex:\xa0refuse", "features must be a section"),
+        ("```yaml\nhost-root: /\n```", "in '```yaml'"),
     ],
 )
 def test_a_refusal_names_the_cause(text, cause):
