@@ -19,7 +19,7 @@ from gpu_runtime.request.ids import id_key
 
 
 def find_stale(spec: dict[str, Any], node: Node | None) -> list[str]:
-    """`node` is None if there is no working driver."""
+    """Lists what the spec says that is no longer true. `node` is None if there is no working driver."""
     problems: list[str] = []
     for edits in (spec.get("containerEdits", {}), *(device["containerEdits"] for device in spec["devices"])):
         problems += _host_problems(edits, node)
@@ -29,6 +29,7 @@ def find_stale(spec: dict[str, Any], node: Node | None) -> list[str]:
 
 
 def _host_problems(edits: dict[str, Any], node: Node | None) -> Iterator[str]:
+    """Checks that the hooks, mounts and nodes of any vendor's edits are on the host, with the same numbers."""
     for hook in edits.get("hooks", ()):
         if not os.access(hook["path"], os.X_OK):
             yield f"the hook {hook['path']} is missing"
@@ -50,21 +51,15 @@ def _host_problems(edits: dict[str, Any], node: Node | None) -> Iterator[str]:
 
 
 def _gpu_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
-    for mount in spec.get("containerEdits", {}).get("mounts", ()):
-        name, _, version = os.path.basename(mount["hostPath"]).partition(".so.")
-        if (
-            name in ("libcuda", "libnvidia-ml")
-            and "." in version
-            and parse_version(version)
-            and version != node.driver.version
-        ):
+    """Checks a spec for NVIDIA's GPUs against the loaded driver, and against the accelerators that there are."""
+    common = spec.get("containerEdits", {})
+    sources = [mount["hostPath"] for mount in common.get("mounts", ())]
+    for name, _, version in (os.path.basename(source).partition(".so.") for source in sources):
+        is_versioned = name in ("libcuda", "libnvidia-ml") and "." in version and parse_version(version)
+        if is_versioned and version != node.driver.version:
             yield f"it is for driver {version}, but {node.driver.version} is loaded"
-
-    common = {entry["path"] for entry in spec.get("containerEdits", {}).get("deviceNodes", ())}
-    has_cuda = any(
-        "/libcuda.so" in each["hostPath"] for each in spec.get("containerEdits", {}).get("mounts", ())
-    )
-    if has_cuda and UVM[0] not in common:
+    has_cuda = any("/libcuda.so" in source for source in sources)
+    if has_cuda and UVM[0] not in (entry["path"] for entry in common.get("deviceNodes", ())):
         yield f"it lacks {UVM[0]}, which CUDA needs"
 
     by_name = index_by_name(node.gpus)

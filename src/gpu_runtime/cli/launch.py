@@ -16,6 +16,7 @@ import sys
 
 
 def main() -> None:
+    """Hands over to the job that the launcher names, importing only that."""
     gc.disable()  # this process lasts milliseconds
     as_nvidia = sys.argv[2] == "as-nvidia"
     version, (job, config, *rest) = sys.argv[1], sys.argv[2 + as_nvidia :]

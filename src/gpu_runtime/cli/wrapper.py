@@ -60,6 +60,7 @@ def run(
 
 
 def _runtime_for(call: Call, config: str) -> str:
+    """Finds the low-level runtime, when no launcher has named it."""
     try:
         return find_runtime(settings_or_defaults(config).runtimes)
     except Refusal:
@@ -86,7 +87,7 @@ def _grant(call: Call, config: str, progress: Progress) -> None:
     umask = os.umask(0o022)
     grant_gpus(load_bundle(call.bundle, call.spec_name), config, progress)
     os.umask(umask)
-    # Not on stderr, which is about to become the container's.
+    # Warnings do not go to stderr, which is about to become the container's.
     log_warnings(progress)
     for warning in progress.warnings:
         write_engine_log(call.log, call.log_format, "warning", f"gpu-runtime: {warning}")

@@ -1,1 +1,1 @@
-"""runc's command line, the bundle, and a Plan as edits to its spec."""
+"""runc's command line, the bundle, and the one applier of Edits to its spec, with its undo."""

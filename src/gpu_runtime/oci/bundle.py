@@ -1,4 +1,4 @@
-"""A bundle on disk."""
+"""Loads and saves a bundle: the directory in which an engine hands a container's spec to its runtime."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ class Bundle(NamedTuple):
     def rootfs(self) -> str:
         path = specs.get(self.spec, "root.path", str)
         if not path or "\0" in path:
-            raise Refusal(f"{self.spec_path} names no root filesystem. Set root.path in it.")
+            raise Refusal(
+                f"{self.spec_path} names no root filesystem",
+                cure="Set root.path in it.",
+                code="plan.no-rootfs",
+            )
         return os.path.realpath(os.path.join(self.directory, path))
 
     def container(self, *, dry_run: bool = False) -> Container:
@@ -52,10 +56,12 @@ class Bundle(NamedTuple):
         return files.read_bytes(self.spec_path, limits.SPEC_BYTES)
 
     def encode(self) -> bytes:
+        """Gives the bytes of the spec as it is in memory."""
         try:
             return fastjson.dumps(self.spec) + b"\n"
-        except ValueError:
-            raise Refusal(f"{self.spec_path} holds a number that is out of range. Correct it.") from None
+        except ValueError as error:
+            cause = f"{self.spec_path} holds a number that is out of range"
+            raise Refusal(cause, cure="Correct it.", code="request.invalid-spec") from error
 
     def save(self, data: bytes) -> None:
         """Replaces the spec's file atomically."""
@@ -85,11 +91,12 @@ def load_bundle(directory: str, spec_name: str = "config.json") -> Bundle:
     try:
         spec = fastjson.loads(files.read_bytes(path, limits.SPEC_BYTES))
     except OSError as error:
-        raise Refusal(f"cannot read {reason(error)}. Name an OCI bundle with --bundle DIR.") from None
+        cure = "Name an OCI bundle with --bundle DIR."
+        raise Refusal(f"cannot read {reason(error)}", cure=cure, code="request.no-bundle") from error
     except ValueError as error:
-        raise Refusal(
-            f"{path} is not valid JSON: {error}. Correct it, or have the engine write it again."
-        ) from None
+        cure = "Correct it, or have the engine write it again."
+        raise Refusal(f"{path} is not valid JSON: {error}", cure=cure, code="request.invalid-spec") from error
     if not isinstance(spec, dict):
-        raise Refusal(f"{path} is not an OCI spec: it must hold a JSON object. `runc spec` writes one.")
+        cause = f"{path} is not an OCI spec: it must hold a JSON object"
+        raise Refusal(cause, cure="`runc spec` writes one.", code="request.invalid-spec")
     return Bundle(directory, path, spec)

@@ -18,15 +18,18 @@ VERB_VALUE_FLAGS = (
 )  # fmt: skip
 VERB_SWITCHES = ("no-pivot", "no-new-keyring", "detach", "d", "keep", "no-subreaper")
 
-_KEPT = {"b": "bundle", "bundle": "bundle", "f": "spec_name", "config": "spec_name"}
-_KEPT_GLOBALS = {"log": "log", "log-format": "log_format"}
+# The flags whose values we need, and the fields of Call that take them.
+_FIELDS = {"b": "bundle", "bundle": "bundle", "f": "spec_name", "config": "spec_name"}
+_GLOBAL_FIELDS = {"log": "log", "log-format": "log_format"}
 
 
 class Call(NamedTuple):
+    """What we need to know of one call of the runtime."""
+
     verb: str = ""
     container: str = ""
     bundle: str = ""
-    """Empty for the working directory."""
+    """The bundle's directory. Empty for the working directory."""
     spec_name: str = "config.json"
     log: str = ""
     log_format: str = "text"
@@ -34,6 +37,7 @@ class Call(NamedTuple):
     wants_help: bool = False
     wants_version: bool = False
     mistake: str = ""
+    """What is wrong with the command line, if we can tell."""
 
     @property
     def creates(self) -> bool:
@@ -41,7 +45,7 @@ class Call(NamedTuple):
 
 
 def parse_call(arguments: list[str]) -> Call:
-    """Never fails: what runc would reject is left for runc to reject."""
+    """Parses a command line. It never fails: what runc would reject is left for runc to reject."""
     call = Call()
     rest = arguments[::-1]
     may_be_a_value = only_operands = False
@@ -64,9 +68,9 @@ def parse_call(arguments: list[str]) -> Call:
 
 
 def _read_flag(call: Call, argument: str, rest: list[str]) -> tuple[Call, bool]:
-    """Also says whether it is a flag that we do not know, which may take the next argument."""
+    """Adds a flag to the call, and says whether it is an unknown one, which may take the next argument."""
     name, attached, value = argument.removeprefix("-").removeprefix("-").partition("=")
-    field = _KEPT.get(name) or (None if call.verb else _KEPT_GLOBALS.get(name))
+    field = _FIELDS.get(name) or (None if call.verb else _GLOBAL_FIELDS.get(name))
     if field or name in (VERB_VALUE_FLAGS if call.verb else GLOBAL_VALUE_FLAGS):
         if not attached and not rest:
             return call._replace(mistake=f"{argument} needs a value"), False

@@ -12,7 +12,7 @@ _UID_CHARACTERS = frozenset("0123456789abcdef-")
 
 
 class PodContainer(NamedTuple):
-    """Each is empty if it is not known. Docker tells only the pod's UID."""
+    """A container of a pod. A field that is not known is empty; Docker tells only the pod's UID."""
 
     uid: str = ""
     name: str = ""
@@ -20,39 +20,38 @@ class PodContainer(NamedTuple):
 
 
 def pod_container(spec: specs.Spec) -> PodContainer | None:
-    """None if it is not Kubernetes's."""
+    """Identifies the container by its engine's annotations and its cgroup, or gives None if it is in no pod.
+
+    If those sources disagree, one has been forged, and nothing is taken as known.
+    """
     annotations, cgroup = specs.get(spec, "annotations", dict), specs.get(spec, "linux.cgroupsPath", str)
-    claims = []
+    identities = []
     if _CONTAINERD + "container-type" in annotations or _CONTAINERD + "sandbox-uid" in annotations:
         keys = ("sandbox-uid", "container-name", "sandbox-namespace")
-        claims.append(PodContainer(*(str(annotations.get(_CONTAINERD + key, "")) for key in keys)))
+        identities.append(PodContainer(*(str(annotations.get(_CONTAINERD + key, "")) for key in keys)))
     if _CRIO_LABELS in annotations:
-        claims.append(_from_crio(str(annotations[_CRIO_LABELS])))
-    if len(set(claims)) > 1:
+        identities.append(_from_crio(str(annotations[_CRIO_LABELS])))
+    if len(set(identities)) > 1:
         # Each engine can pass a pod's own annotations on, and so those that the other engine would set.
         return PodContainer()
     if "kubepods" not in cgroup:
-        return claims[0] if claims else None
-    known, uid = claims[0] if claims else PodContainer(), _uid_in(cgroup)
+        return identities[0] if identities else None
+    known, uid = identities[0] if identities else PodContainer(), _uid_in(cgroup)
     return PodContainer() if uid and known.uid not in ("", uid) else known._replace(uid=known.uid or uid)
 
 
 def _from_crio(text: str) -> PodContainer:
-    """The labels that the kubelet gave the container."""
+    """Reads the labels that the kubelet gave the container, which CRI-O passes on as JSON."""
     try:
         labels = fastjson.loads(text.encode("utf-8", "replace"))
-        return PodContainer(
-            *(
-                str(labels.get(f"io.kubernetes.{key}", ""))
-                for key in ("pod.uid", "container.name", "pod.namespace")
-            )
-        )
+        keys = ("pod.uid", "container.name", "pod.namespace")
+        return PodContainer(*(str(labels.get(f"io.kubernetes.{key}", "")) for key in keys))
     except (ValueError, AttributeError):
         return PodContainer()
 
 
 def _uid_in(cgroup: str) -> str:
-    """/kubepods/burstable/pod<uid>/ID, or under systemd kubepods-burstable-pod<uid>.slice:docker:ID."""
+    """Finds the pod's UID in /kubepods/burstable/pod<uid>/ID, or in kubepods-burstable-pod<uid>.slice:docker:ID."""
     for part in cgroup.replace(":", "/").split("/"):
         uid = part.removesuffix(".slice").rpartition("pod")[2].replace("_", "-")
         if "pod" in part and len(uid) >= 32 and _UID_CHARACTERS.issuperset(uid):

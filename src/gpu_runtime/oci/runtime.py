@@ -17,6 +17,7 @@ _ENGINE_DIRS = ("/usr/libexec/crio", "/var/lib/rancher/k3s/data/current/bin", "/
 
 
 def find_runtime(names: tuple[str, ...]) -> str:
+    """Finds the first of `names` that is installed, passing over any that leads back to us."""
     found = [
         path
         for directories in ((), _ENGINE_DIRS)
@@ -28,13 +29,14 @@ def find_runtime(names: tuple[str, ...]) -> str:
             return path
     ourselves = f" ({found[0]} is gpu-runtime itself)" if found else ""
     raise Refusal(
-        f"found no low-level runtime among {', '.join(names)}{ourselves}. "
-        "Install runc, or give its path in `runtimes` in the configuration."
+        f"found no low-level runtime among {', '.join(names)}{ourselves}",
+        cure="Install runc, or give its path in `runtimes` in the configuration.",
+        code="runtime.not-found",
     )
 
 
 def become_runtime(path: str, arguments: list[str]) -> NoReturn:
-    """Execs it with the environment and the signal handling that we were given, both of which Python changes."""
+    """Execs the runtime with the environment and signal handling that we were given, which Python changes."""
     import _signal  # type: ignore[import-not-found]
 
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
@@ -48,5 +50,7 @@ def become_runtime(path: str, arguments: list[str]) -> NoReturn:
         os.execve(path, [path, *arguments], env)
     except OSError as error:
         raise Refusal(
-            f"cannot run the low-level runtime {reason(error)}. Reinstall it, or change `runtimes`."
-        ) from None
+            f"cannot run the low-level runtime {reason(error)}",
+            cure="Reinstall it, or change `runtimes`.",
+            code="runtime.cannot-run",
+        ) from error

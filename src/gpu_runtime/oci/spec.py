@@ -28,7 +28,7 @@ def _invalid(what: str) -> Refusal:
 
 
 def get(parent: Spec, path: str, kind: type, where: str = "") -> Any:
-    """The value at a dotted path, or an empty one if it is absent or null."""
+    """Gives the value at a dotted path, or an empty `kind` if it is absent or null. Refuses one of another type."""
     value: Any = parent
     names = path.split(".")
     for depth, name in enumerate(names, 1):
@@ -42,6 +42,7 @@ def get(parent: Spec, path: str, kind: type, where: str = "") -> Any:
 
 
 def items(spec: Spec, path: str, kind: type) -> list[Any]:
+    """Gives the list at a dotted path, having checked its length and the type of its items."""
     values: list[Any] = get(spec, path, list)
     if len(values) > limits.SPEC_LIST_ITEMS:
         raise _invalid(f"{path} has more than {limits.SPEC_LIST_ITEMS} items, which is the limit")
@@ -51,7 +52,7 @@ def items(spec: Spec, path: str, kind: type) -> list[Any]:
 
 
 def environment(spec: Spec) -> dict[str, str]:
-    # Docker appends its value after the image's, so the first would grant the image's "all".
+    """Reads the variables. Of two with one name the last counts, since Docker appends its own to the image's."""
     entries = (entry.partition("=") for entry in items(spec, "process.env", str))
     return {name: value for name, equals, value in entries if equals}
 
@@ -61,6 +62,7 @@ def _mount_field(mount: Spec, name: str, kind: type = str) -> Any:
 
 
 def read_request_input(spec: Spec) -> RequestInput:
+    """Picks out the parts of a spec that can carry a request."""
     process = get(spec, "process", dict)
     # Before OCI 1.0 the capabilities were one list.
     flat = isinstance(process.get("capabilities"), list)
@@ -68,7 +70,7 @@ def read_request_input(spec: Spec) -> RequestInput:
     mounts = items(spec, "mounts", dict)
     return RequestInput(
         env=environment(spec),
-        mounts=tuple((_mount_field(each, "source"), _mount_field(each, "destination")) for each in mounts),
+        mounts=tuple((_mount_field(mount, "source"), _mount_field(mount, "destination")) for mount in mounts),
         annotations={
             name: value for name, value in get(spec, "annotations", dict).items() if isinstance(value, str)
         },
@@ -83,16 +85,16 @@ def is_bind(mount: Spec) -> bool:
 
 
 def read_volumes(spec: Spec) -> list[Volume]:
+    """Describes each of the spec's mounts for the planner."""
     volumes = []
     for mount in items(spec, "mounts", dict):
-        access = [option for option in _mount_field(mount, "options", list) if option in ("ro", "rro", "rw")]
+        options = _mount_field(mount, "options", list)
+        access = [option for option in options if option in ("ro", "rro", "rw")]
         destination = os.path.normpath("/" + _mount_field(mount, "destination").lstrip("/"))
         # A procfs that shows only processes has no /proc/driver.
-        filesystem = (
-            "" if "subset=pid" in _mount_field(mount, "options", list) else _mount_field(mount, "type")
-        )
+        filesystem = "" if "subset=pid" in options else _mount_field(mount, "type")
         source = _mount_field(mount, "source") if is_bind(mount) else ""
-        volumes.append(Volume(destination, filesystem, access[-1:] in ([], ["rw"]), source))
+        volumes.append(Volume(destination, filesystem, not access or access[-1] == "rw", source))
     return volumes
 
 

@@ -1,4 +1,7 @@
-"""Which of the driver's files a container gets, and under which names."""
+"""Which of the driver's files a container gets, and under which names.
+
+Functions here pass around dictionaries from a library or a file to the reason that it was chosen.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +13,17 @@ from gpu_runtime.plan.image import DRIVER_DIRS, Image
 from gpu_runtime.plan.model import DriverDirectory, Link, Mount
 from gpu_runtime.request.model import Request
 
+# Where libraries of each width go, below the driver directory.
 _SUBDIRS = {64: "", 32: "/lib32"}
 
 
 def choose_driver_dir(image: Image) -> str:
+    """Chooses where in the container the driver is mounted: the first place that the container would see."""
     return next((path for path in DRIVER_DIRS if not image.obstacle(path)), DRIVER_DIRS[-1])
 
 
-def _reason(capabilities: tuple[str, ...], request: Request) -> str | None:
+def _reason_for(capabilities: tuple[str, ...], request: Request) -> str | None:
+    """Says why the request needs a file that any of these capabilities brings, or None if it does not."""
     if not capabilities:
         return "every GPU container"
     for name in capabilities:
@@ -29,25 +35,23 @@ def _reason(capabilities: tuple[str, ...], request: Request) -> str | None:
 
 
 def select_files(request: Request, node: Node) -> dict[DriverFile, str]:
-    """Each with its reason."""
-    services = [
-        each for each in node.services if each.capabilities != ("gds",) or node.devices.features.get("gds")
-    ]
+    """Chooses the programs, firmware, data files and sockets."""
+    has_gds = bool(node.devices.features.get("gds"))
+    services = [file for file in node.services if file.capabilities != ("gds",) or has_gds]
     wanted = (file for file in (*node.driver.files, *services) if not request.leaves_out(file.path))
-    return {file: why for file in wanted if (why := _reason(file.capabilities, request))}
+    return {file: why for file in wanted if (why := _reason_for(file.capabilities, request))}
 
 
 def select_libraries(request: Request, node: Node, files: dict[DriverFile, str]) -> dict[Library, str]:
-    """Each with its reason."""
+    """Chooses the libraries: those of the capabilities, those that `files` name, and all that these need."""
     widths = (64, 32) if "compat32" in request.capabilities else (64,)
-    offered = {(each.bits, each.name): each for each in node.driver.libraries if each.bits in widths}
-    named_by = {catalog.stem(os.path.basename(each.library)): each.path for each in files if each.library}
+    offered = {
+        (library.bits, library.name): library for library in node.driver.libraries if library.bits in widths
+    }
+    named = {_named_stem(file): f"named by {file.path}" for file in files if file.library}
     chosen: dict[Library, str] = {}
     for library in offered.values():
-        stem = catalog.stem(library.name)
-        if why := _reason(library.capabilities, request) or (
-            stem in named_by and f"named by {named_by[stem]}"
-        ):
+        if why := _reason_for(library.capabilities, request) or named.get(catalog.stem(library.name)):
             chosen[library] = why
     pending = list(chosen)
     while pending:
@@ -59,52 +63,33 @@ def select_libraries(request: Request, node: Node, files: dict[DriverFile, str])
     return chosen
 
 
+def _named_stem(file: DriverFile) -> str:
+    """Gives the stem of the library that a loader's configuration, such as a Vulkan ICD file, names."""
+    return catalog.stem(os.path.basename(file.library))
+
+
 def library_dirs(directory: str, libraries: dict[Library, str]) -> list[str]:
-    return [
-        directory + subdir
-        for bits, subdir in _SUBDIRS.items()
-        if any(each.bits == bits for each in libraries)
-    ]
-
-
-def _place(directory: str, file: DriverFile) -> str:
-    if file.kind in ("program", "firmware"):
-        return f"{directory}/{'bin' if file.kind == 'program' else 'firmware'}/{os.path.basename(file.path)}"
-    return f"{directory}/files{file.path}"
-
-
-def file_mount(file: DriverFile, destination: str, reason: str) -> Mount:
-    return Mount(
-        file.source,
-        destination,
-        reason,
-        file.kind in ("socket", "pipes"),
-        file.kind in ("directory", "pipes"),
-    )
+    """Lists the directories below the driver's `directory` that the loader has to search."""
+    widths = {library.bits for library in libraries}
+    return [directory + subdir for bits, subdir in _SUBDIRS.items() if bits in widths]
 
 
 def plan_driver_dir(
     directory: str, libraries: dict[Library, str], files: dict[DriverFile, str]
 ) -> DriverDirectory:
+    """Lays out the driver directory: a mount for each library and file, and a link for each other name."""
     mounts, links = [], []
     for library, reason in libraries.items():
         base = directory + _SUBDIRS[library.bits]
         mounts.append(Mount(library.source, f"{base}/{library.name}", reason))
         if library.soname != library.name:
             links.append(Link(f"{base}/{library.soname}", library.name, f"the SONAME of {library.name}"))
-        links += [
-            Link(f"{base}/{alias}", library.soname, f"another name of {library.name}")
-            for alias in library.aliases
-        ]
-    mounts += [
-        file_mount(file, _place(directory, file), why) for file, why in files.items() if is_linked(file)
-    ]
+        for alias in library.aliases:
+            links.append(Link(f"{base}/{alias}", library.soname, f"another name of {library.name}"))
+    for file, reason in files.items():
+        if not _is_directory(file):
+            mounts.append(_file_mount(file, _path_in(directory, file), reason))
     return DriverDirectory(directory, tuple(mounts), tuple(links))
-
-
-def is_linked(file: DriverFile) -> bool:
-    """A directory of the image cannot be replaced by a link, so ours are mounted in place."""
-    return file.kind not in ("directory", "pipes")
 
 
 def library_links(
@@ -114,45 +99,57 @@ def library_links(
     libraries: dict[Library, str],
     files: dict[DriverFile, str],
 ) -> list[Link]:
-    """The paths that programs hard-code. The loader needs none of them."""
+    """Gives links at the paths that programs hard-code for libraries. The loader needs none of them."""
     links = []
     for library in libraries:
         usual = image.library_dir if library.bits == 64 else image.library32_dir
         base, stem = directory + _SUBDIRS[library.bits], catalog.stem(library.name)
         for name in dict.fromkeys([library.name, library.soname, *library.aliases]):
             links.append(Link(f"{usual}/{name}", f"{base}/{name}", f"the usual path of {library.name}"))
-        path, capabilities = catalog.PLUG_INS.get(stem, ("", ()))
+        target = f"{base}/{library.soname}"
+        plug_in, capabilities = catalog.PLUG_INS.get(stem, ("", ()))
         if request.capabilities.intersection(capabilities):
-            links.append(
-                Link(
-                    f"{usual}/{path}",
-                    f"{base}/{library.soname}",
-                    f"where {library.name} is sought as a plug-in",
-                )
-            )
+            links.append(Link(f"{usual}/{plug_in}", target, f"where {library.name} is sought as a plug-in"))
         for file in files:
-            if (
-                library.bits == 64
-                and file.library.startswith("/")
-                and catalog.stem(os.path.basename(file.library)) == stem
-            ):
-                links.append(Link(file.library, f"{base}/{library.soname}", f"named by {file.path}"))
+            if library.bits == 64 and file.library.startswith("/") and _named_stem(file) == stem:
+                links.append(Link(file.library, target, f"named by {file.path}"))
     return links
 
 
 def place_files(
     image: Image, directory: str, files: dict[DriverFile, str], warnings: list[str]
 ) -> tuple[list[Link], list[Mount]]:
-    """A link at each file's usual path or, where a volume would hide the link, a mount inside the volume."""
+    """Makes each file appear at its usual path.
+
+    That is done with a link into the driver directory where one can be made. A directory, which cannot replace
+    the image's by a link, is mounted in place, and so is a file whose link a volume would hide.
+    """
     links, mounts = [], []
     for file, reason in files.items():
         obstacle, volume = image.obstacle(file.path), image.volume_over(file.path)
-        if obstacle is None and is_linked(file):
-            links.append(Link(file.path, _place(directory, file), reason))
+        if obstacle is None and not _is_directory(file):
+            links.append(Link(file.path, _path_in(directory, file), reason))
         elif file.kind == "program" or image.real_path(file.path) in image.volumes:
             pass  # PATH leads to programs, and what the user mounted on this very path stays
         elif obstacle is None or (volume and volume.writable):
-            mounts.append(file_mount(file, file.path, reason))
+            mounts.append(_file_mount(file, file.path, reason))
         else:
             warnings.append(f"the container does not get {file.path}: {obstacle}.")
     return links, mounts
+
+
+def _is_directory(file: DriverFile) -> bool:
+    return file.kind in ("directory", "pipes")
+
+
+def _path_in(directory: str, file: DriverFile) -> str:
+    """Gives the file's mount point in the driver directory."""
+    subdir = {"program": "bin", "firmware": "firmware"}.get(file.kind)
+    return (
+        f"{directory}/{subdir}/{os.path.basename(file.path)}" if subdir else f"{directory}/files{file.path}"
+    )
+
+
+def _file_mount(file: DriverFile, destination: str, reason: str) -> Mount:
+    writable = file.kind in ("socket", "pipes")
+    return Mount(file.source, destination, reason, writable=writable, is_directory=_is_directory(file))

@@ -1,11 +1,12 @@
-"""What the planner knows of the container that it plans for."""
+"""Image: what the planner knows of a container's files. `container.inspect` finds it out."""
 
 from __future__ import annotations
 
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.linux.machine import MUSL_PATH_FILE, TRIPLET, TRIPLET_32
 
-# The first that is usable. The last is on the tmpfs that engines mount on /dev, so it needs nothing of the image.
+# Where the driver is mounted: the first of these that is usable. The last is on the tmpfs that engines mount on
+# /dev, so it needs nothing of the image.
 DRIVER_DIRS = ("/usr/lib/nvidia-host", "/.nvidia-host", "/dev/.nvidia-host")
 COMPAT_DIR = "/usr/local/cuda/compat"
 LINKER_CACHE = "/etc/ld.so.cache"
@@ -14,19 +15,20 @@ LINKER_CONF = "/etc/ld.so.conf"
 DROP_IN = "/etc/ld.so.conf.d/00-0-gpu-runtime.conf"
 EGL_PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
 
+# The directories that the loader searches by default, in Debian's layout and in the others'.
 DEBIAN_DIRS = (f"/lib/{TRIPLET}", f"/usr/lib/{TRIPLET}", "/lib", "/usr/lib")
 OTHER_DIRS = ("/lib64", "/usr/lib64", "/lib", "/usr/lib", "/libx32", "/usr/libx32")
 WRITTEN_FILES = (LINKER_CACHE, LINKER_CONF, DROP_IN, MUSL_PATH_FILE)
 
 
 class Volume(NamedTuple):
-    """Any mount of the spec. It hides what we write below it."""
+    """Any mount that the container has. It hides whatever we write below it in the rootfs."""
 
     destination: str
     filesystem: str
     writable: bool
     source: str = ""
-    """Of a bind mount."""
+    """The host's path, if it is a bind mount."""
 
 
 class CompatLibrary(NamedTuple):
@@ -40,14 +42,15 @@ class CompatLibrary(NamedTuple):
 
 
 class Image(NamedTuple):
-    """The defaults describe a plain Debian image."""
+    """A container's root filesystem, with the volumes over it. The defaults describe a plain Debian image."""
 
     library_dir: str = f"/usr/lib/{TRIPLET}"
     library32_dir: str = f"/usr/lib/{TRIPLET_32}"
     system_dirs: tuple[str, ...] = DEBIAN_DIRS
     uses_cache: bool = True
+    """Whether its loader reads /etc/ld.so.cache, which musl's does not."""
     linker_conf: str | None = "include /etc/ld.so.conf.d/*.conf\n"
-    """None if it is there but unreadable."""
+    """The text of /etc/ld.so.conf, or None if that is there but unreadable."""
     musl_path: str | None = None
     """The search path of its musl loader, if it has one."""
     compat: CompatLibrary | None = None
@@ -57,22 +60,23 @@ class Image(NamedTuple):
     blocked: frozenset[str] = frozenset()
     """Paths that hold something that we cannot use or replace."""
     volumes: dict[str, Volume] = {}  # noqa: RUF012
-    """By where their destinations lead."""
+    """The volumes, by their destinations with the image's links resolved."""
     env: dict[str, str] = {}  # noqa: RUF012
 
     def real_path(self, path: str) -> str:
+        """Resolves the links among the directories of `path`, as far as `real_dirs` knows them."""
         for directory in _ancestors(path):
             if directory in self.real_dirs:
                 return self.real_dirs[directory].rstrip("/") + path[len(directory) :] or "/"
         return path
 
     def volume_over(self, path: str) -> Volume | None:
-        return next(
-            (self.volumes[each] for each in _ancestors(self.real_path(path)) if each in self.volumes), None
-        )
+        """Gives the innermost volume that covers `path`, if one does."""
+        covering = (directory for directory in _ancestors(self.real_path(path)) if directory in self.volumes)
+        return self.volumes.get(next(covering, ""))
 
     def obstacle(self, path: str) -> str | None:
-        """Why the container would not see what we write to `path`, if it would not."""
+        """Says why the container would not see what we write to `path`. None means that it would."""
         if volume := self.volume_over(path):
             return f"a mount on {volume.destination} covers it"
         if blocked := self.blocked.intersection(_ancestors(path)):
@@ -81,7 +85,7 @@ class Image(NamedTuple):
 
 
 def _ancestors(path: str) -> list[str]:
-    """From the path itself up to the root."""
+    """Lists the path itself, and then each directory above it."""
     found = []
     while path:
         found.append(path)

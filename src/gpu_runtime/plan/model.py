@@ -7,13 +7,17 @@ from gpu_runtime.node.model import Accelerator, DeviceNode
 
 
 class Device(NamedTuple):
+    """A device node that the container gets."""
+
     node: DeviceNode
     reason: str
     anticipated: bool = False
-    """For a MIG instance that may be made later. The host is given no such node."""
+    """Whether it is for a MIG instance that may be made later. The host is given no such node."""
 
 
 class Mount(NamedTuple):
+    """A bind mount from the host."""
+
     source: str
     destination: str
     reason: str
@@ -28,25 +32,31 @@ class Mount(NamedTuple):
 
 
 class Link(NamedTuple):
+    """A symbolic link in the container."""
+
     path: str
     target: str
     reason: str
 
 
 class Text(NamedTuple):
+    """A small file that we write."""
+
     path: str
     content: str
     reason: str
 
 
 class Variable(NamedTuple):
+    """A variable of the container's environment."""
+
     name: str
     value: str
     reason: str
 
 
 class DriverDirectory(NamedTuple):
-    """Holds the mount points, so that the image's own layer gets only links."""
+    """The directory of ours that holds the driver's mount points, so that the image's own layer gets only links."""
 
     path: str
     mounts: tuple[Mount, ...]
@@ -55,7 +65,7 @@ class DriverDirectory(NamedTuple):
 
 
 class ProcView(NamedTuple):
-    """The container's /proc/driver/nvidia. Paths are relative to the host's, which is `source`."""
+    """The container's /proc/driver/nvidia: files copied and directories mounted from the host's, `source`."""
 
     source: str
     copies: tuple[str, ...]
@@ -63,17 +73,20 @@ class ProcView(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """All that one container gets. It is the same whichever way in applies it."""
+
     accelerators: tuple[Accelerator, ...]
     devices: tuple[Device, ...]
     groups: tuple[int, ...]
-    """By the host's numbers."""
+    """The groups that can open the nodes, by the host's numbers."""
     driver_dir: DriverDirectory
     mounts: tuple[Mount, ...]
-    """Outside the driver directory."""
+    """The mounts outside the driver directory."""
     links: tuple[Link, ...]
     texts: tuple[Text, ...]
+    """These files, and the links above, go into the rootfs."""
     library_dirs: tuple[str, ...]
-    """For the linker cache, ahead of the image's own. Empty if the cache is left alone."""
+    """The directories that the linker cache lists ahead of the image's own. Empty if the cache is left alone."""
     env: tuple[Variable, ...]
     proc: ProcView
     warnings: tuple[str, ...]

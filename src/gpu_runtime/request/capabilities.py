@@ -11,6 +11,7 @@ VARIABLE = "NVIDIA_DRIVER_CAPABILITIES"
 
 
 def read_capabilities(env: dict[str, str], settings: Settings) -> frozenset[str]:
+    """Gives the capabilities that the container asks for. With none named, that is compute and utility."""
     allowed = frozenset(settings.allowed_capabilities)
     if settings.grant_all_capabilities or (VARIABLE not in env and is_legacy_image(env)):
         return allowed
@@ -22,12 +23,14 @@ def read_capabilities(env: dict[str, str], settings: Settings) -> frozenset[str]
     for name in names:
         if name not in CAPABILITIES:
             raise Refusal(
-                f"{VARIABLE} asks for {quoted(name)}, which is not a capability. "
-                f"Use all, or any of {', '.join(CAPABILITIES)}."
+                f"{VARIABLE} asks for {quoted(name)}, which is not a capability",
+                cure=f"Use all, or any of {', '.join(CAPABILITIES)}.",
+                code="request.unknown-capability",
             )
         if name not in allowed:
             raise Refusal(
-                f"{VARIABLE} asks for {name}, but this node allows only {', '.join(sorted(allowed)) or 'none'}. "
-                "Leave it out, or add it to requests.allowed-capabilities."
+                f"{VARIABLE} asks for {name}, but this node allows only {', '.join(sorted(allowed)) or 'none'}",
+                cure="Leave it out, or add it to requests.allowed-capabilities.",
+                code="request.capability-forbidden",
             )
     return frozenset(names)

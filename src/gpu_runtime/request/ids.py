@@ -13,13 +13,18 @@ _HEX = frozenset("0123456789abcdef")
 
 
 def split_list(text: str, source: str) -> list[str]:
+    """Splits a list at its commas, dropping spaces and empty items."""
     if text.count(",") >= limits.REQUEST_ITEMS:
-        raise Refusal(f"{source} has more than {limits.REQUEST_ITEMS} items, which is the limit. Shorten it.")
+        raise Refusal(
+            f"{source} has more than {limits.REQUEST_ITEMS} items, which is the limit",
+            cure="Shorten it.",
+            code="request.too-long",
+        )
     return [item for item in map(str.strip, text.split(",")) if item]
 
 
 def parse_ids(items: list[str], source: str) -> tuple[DeviceId, ...] | None:
-    """None for no request at all; empty for `none`. Repeats are dropped."""
+    """Reads the items of a device list, dropping repeats. Gives None for no request at all, and no ids for `none`."""
     lowered = [item.lower() for item in items]
     if not items or "void" in lowered:
         return None
@@ -31,15 +36,17 @@ def parse_ids(items: list[str], source: str) -> tuple[DeviceId, ...] | None:
         key = id_key(item)
         if key is None:
             raise Refusal(
-                f"{source} asks for {quoted(item)}, which is not a GPU's name. Use all, none, an index (0), "
-                "a MIG index (0:1), a full UUID (GPU-... or MIG-...) or a PCI address. See `gpu-runtime-ctl list`."
+                f"{source} asks for {quoted(item)}, which is not a GPU's name",
+                cure="Use all, none, an index (0), a MIG index (0:1), a full UUID (GPU-... or MIG-...) or a PCI "
+                "address. See `gpu-runtime-ctl list`.",
+                code="request.bad-id",
             )
         ids.setdefault(key, DeviceId(item, key))
     return tuple(ids.values())
 
 
 def id_key(text: str) -> str | None:
-    """The canonical spelling of an id, or None if it has no id's form."""
+    """Gives the canonical spelling of a UUID, an index or a PCI address, and None for any other text."""
     if not text.isascii() or not text.isprintable() or len(text) > 128:
         return None
     text = text.lower()

@@ -7,6 +7,7 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """Gives the number that starts at `at`, and the position after it."""
     value = 0
     for count, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * count
@@ -16,7 +17,7 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def parts(message: bytes, field: int) -> list[bytes]:
-    """Each string or message in that field. Raises ValueError."""
+    """Gives each string or message that the field of that number holds. Raises ValueError."""
     found, at = [], 0
     while at < len(message):
         tag, at = _varint(message, at)
@@ -33,8 +34,10 @@ def parts(message: bytes, field: int) -> list[bytes]:
 
 
 def text(message: bytes, field: int) -> str:
+    """Reads a string field. If it is there more than once, the last counts."""
     return b"".join(parts(message, field)[-1:]).decode("utf-8", "replace")
 
 
 def mapping(message: bytes, field: int) -> dict[str, str]:
+    """Reads a map<string, string>, which is stored as messages of a key and a value."""
     return {text(entry, 1): text(entry, 2) for entry in parts(message, field)}

@@ -17,7 +17,7 @@ from gpu_runtime.request.sources import is_legacy_image
 
 _PREFIX = "NVIDIA_REQUIRE_"
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")
-_BYPASS = "set NVIDIA_DISABLE_REQUIRE=1 to start it anyway"
+_BYPASS = "set NVIDIA_DISABLE_REQUIRE=1 to start it anyway."
 
 # Operator -> the signs of (have - want) for which it holds. Longer operators come first.
 _OPERATORS = {"!=": (-1, 1), "<=": (-1, 0), ">=": (0, 1), "=": (0,), "<": (-1,), ">": (1,)}
@@ -36,6 +36,7 @@ class Facts(NamedTuple):
 
 
 def read_requirements(env: dict[str, str], settings: Settings) -> tuple[Requirement, ...]:
+    """Collects the requirements that are to be checked. A legacy image's CUDA_VERSION is one too."""
     if not settings.check_requirements or env.get("NVIDIA_DISABLE_REQUIRE") in _TRUE:
         return ()
     found = [
@@ -43,27 +44,29 @@ def read_requirements(env: dict[str, str], settings: Settings) -> tuple[Requirem
         for name, value in env.items()
         if name.startswith(_PREFIX) and not name.startswith(_PREFIX + "JETPACK") and value.strip()
     ]
-    if sum(len(each.variable) + len(each.expression) for each in found) > limits.REQUIREMENT_BYTES:
+    if sum(len(variable) + len(expression) for variable, expression in found) > limits.REQUIREMENT_BYTES:
         raise Refusal(
-            f"the {_PREFIX}* variables hold more than {limits.REQUIREMENT_BYTES} bytes, which is the limit. "
-            f"Shorten them, or {_BYPASS}."
+            f"the {_PREFIX}* variables hold more than {limits.REQUIREMENT_BYTES} bytes, which is the limit",
+            cure=f"Shorten them, or {_BYPASS}",
+            code="request.too-long",
         )
     if is_legacy_image(env):
         major, minor = [*env["CUDA_VERSION"].split("."), "0"][:2]
         if parse_version(f"{major}.{minor}") is None:
             raise Refusal(
-                f"CUDA_VERSION is {quoted(env['CUDA_VERSION'])}, which is no version such as 12.4. "
-                f"Correct it, or {_BYPASS}."
+                f"CUDA_VERSION is {quoted(env['CUDA_VERSION'])}, which is no version such as 12.4",
+                cure=f"Correct it, or {_BYPASS}",
+                code="request.bad-cuda-version",
             )
         found.append(Requirement("CUDA_VERSION", f"cuda>={major}.{minor}"))
     return tuple(found)
 
 
 def term_holds(term: str, facts: Facts) -> bool:
-    """Raises ValueError if the term is malformed."""
+    """Evaluates one term, such as `cuda>=12.4`. Raises ValueError if it is malformed."""
     at = next((i for i, character in enumerate(term) if character in "!<>="), len(term))
     key, rest = term[:at].lower(), term[at:]
-    operator = next((each for each in _OPERATORS if rest.startswith(each)), None)
+    operator = next((symbol for symbol in _OPERATORS if rest.startswith(symbol)), None)
     if key not in Facts._fields:
         raise ValueError("the key must be cuda, driver, arch or brand")
     if operator is None or rest[len(operator) :][:1] in ("", "=", "<", ">", "!"):
@@ -79,7 +82,8 @@ def term_holds(term: str, facts: Facts) -> bool:
     if have is None:
         return True
     left = parse_version(have) or (0,)
-    return (left > right) - (left < right) in _OPERATORS[operator]
+    sign = (left > right) - (left < right)
+    return sign in _OPERATORS[operator]
 
 
 def _alternatives(expression: str) -> list[list[str]]:
@@ -87,22 +91,24 @@ def _alternatives(expression: str) -> list[list[str]]:
 
 
 def satisfying_alternative(requirement: Requirement, facts: Facts) -> str | None:
-    """The first alternative that holds, or None. An empty expression holds."""
+    """Gives the first alternative that holds, or None. An empty expression holds."""
 
     def holds(term: str) -> bool:
         try:
             return term_holds(term, facts)
         except ValueError as error:
             raise Refusal(
-                f"{quoted(requirement.variable)[1:-1]} has the term {quoted(term)}, but {error}. "
-                f"Correct it, or {_BYPASS}."
-            ) from None
+                f"{quoted(requirement.variable)[1:-1]} has the term {quoted(term)}, but {error}",
+                cure=f"Correct it, or {_BYPASS}",
+                code="requirements.malformed",
+            ) from error
 
     alternatives = _alternatives(requirement.expression) or [[]]
     return next((",".join(terms) for terms in alternatives if all(map(holds, terms))), None)
 
 
 def check_requirement(requirement: Requirement, facts: Facts, subject: str) -> None:
+    """Refuses a requirement that `subject` does not meet, naming the alternative that comes nearest."""
     if satisfying_alternative(requirement, facts) is not None:
         return
     alternatives = _alternatives(requirement.expression)
@@ -114,7 +120,9 @@ def check_requirement(requirement: Requirement, facts: Facts, subject: str) -> N
         needs += f" (failing: {quoted(','.join(failing), 200)})"
     raise Refusal(
         f"the image's {quoted(requirement.variable)[1:-1]} is not met: it needs {needs}, but {subject} has "
-        f"{facts.describe()}. Upgrade the driver, use an image made for this node, or {_BYPASS}."
+        f"{facts.describe()}",
+        cure=f"Upgrade the driver, use an image made for this node, or {_BYPASS}",
+        code="requirements.unmet",
     )
 
 
@@ -129,7 +137,7 @@ def _failing(terms: list[str], facts: Facts) -> list[str]:
 
 
 def _distance(candidate: tuple[list[str], list[str]]) -> tuple[int, int, int]:
-    """Other hardware is further away than an older driver, and that is further than a newer one."""
+    """Ranks an alternative by its failing terms. Needing other hardware is worst, then needing an older driver."""
     failing = [term.lower() for term in candidate[1]]
     hardware = sum(not term.startswith(("cuda", "driver")) for term in failing)
     return hardware, sum("<" in term for term in failing), len(failing)
