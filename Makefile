@@ -3,27 +3,36 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # -B keeps root from leaving its own files in the checkout.
 AS_ROOT = $$(scripts/as-root) env CI="$$CI" $(BIN)/python -B
+PYTEST = $(AS_ROOT) -m pytest -p no:cacheprovider -q --ignore tests/hardware
+SLOW = e2e or exhaustive
+# More workers than cores, since many tests mostly wait. 0 runs the tests one after another.
+WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 6 ? 2 * cores : 12)))
+E2E_WORKERS ?= 3
 
 # PACKAGE=COMMAND: the package is not installed if the command is there already.
 DEMO_PACKAGES = python3-venv runc=runc gcc=cc libc6-dev
 TEST_PACKAGES = $(DEMO_PACKAGES) crun=crun busybox-static=busybox python3-dev libcap-dev musl-tools=musl-gcc strace=strace \
 	$(if $(filter x86_64,$(shell uname -m)),gcc-multilib)
 
-.PHONY: demo test e2e deb lint benchmark clean
+.PHONY: demo test e2e deb lint benchmark bytecode clean
 
 demo: $(VENV)/.demo
 	@$(AS_ROOT) $(BIN)/gpu-runtime-ctl demo
 
-test: $(VENV)/.test
-	$(AS_ROOT) -m pytest -p no:cacheprovider -q -m 'not exhaustive' tests/unit tests/containers $(ARGS)
+# Every test outside tests/hardware is in exactly one of `test` and `e2e`.
+test: bytecode
+	$(PYTEST) -m 'not ($(SLOW))' -n $(WORKERS) --dist worksteal --in-memory $(ARGS)
 
-e2e: $(VENV)/.test
+e2e: bytecode
 	scripts/fetch-engines
 	scripts/fetch-kubernetes
 	packaging/build-deb
 	$$(scripts/as-root) packaging/fetch-test-root
-	$(AS_ROOT) -m pytest -p no:cacheprovider -q tests/engines tests/kubernetes tests/packaging $(ARGS)
-	$(AS_ROOT) -m pytest -p no:cacheprovider -q -m exhaustive tests/unit tests/containers $(ARGS)
+	$(PYTEST) -m '$(SLOW)' -n $(E2E_WORKERS) --dist loadgroup $(ARGS)
+
+# The tests start our commands thousands of times, and each would otherwise compile what it imports.
+bytecode: $(VENV)/.test
+	@$(BIN)/python -m compileall -q src
 
 deb:
 	packaging/build-deb
@@ -34,8 +43,7 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-benchmark: $(VENV)/.test
-	$(BIN)/python -m compileall -q src
+benchmark: bytecode
 	$(AS_ROOT) -m benchmarks $(ARGS)
 
 clean:

@@ -1,4 +1,4 @@
-"""Puts a run by root in the sandbox, and provides real containers on simulated nodes.
+"""Puts the tests in a sandbox, and provides real containers on simulated nodes.
 
     def test_a_granted_gpu_opens(node, run_container):
         container = run_container(env={"NVIDIA_VISIBLE_DEVICES": "0"})
@@ -6,10 +6,14 @@
 
 By default that is a shared `dgx-a100` node, the newest runc, root, and the host's cgroup version. The
 markers below change each of them, and `--runtime=crun` the runtime.
+
+When root runs pytest, it starts itself again inside `tests.harness.sandbox`. With `-n`, each worker gets a
+sandbox of its own instead, because tests mount things, make cgroups and count what is left running.
 """
 
 import functools
 import os
+import shlex
 import shutil
 import sys
 import tempfile
@@ -17,7 +21,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import cgroups, images, runtimes, sandbox
+from tests.harness import REPOSITORY, cgroups, images, runtimes, sandbox
 from tests.harness.bundles import create_bundle
 from tests.harness.caller import NOBODY, Caller
 from tests.harness.containers import Container
@@ -32,11 +36,16 @@ MARKERS = (
     "every_cgroup: run on cgroup v1 and v2",
     "rootless: containers belong to an ordinary user",
     "exhaustive: the rest of a matrix, or a long run; `make e2e` runs it, and `make test` does not",
+    "e2e: given to every test in END_TO_END_FOLDERS; `make e2e` runs it, and `make test` does not",
 )
+# These need what `make e2e` downloads or builds. The tests of one folder share daemons, a cluster or an
+# installation that is slow to set up, so they all go to the same worker.
+END_TO_END_FOLDERS = ("kubernetes", "engines", "packaging", "upgrade")
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-sandbox", action="store_true", help="stay on the host; container tests skip")
+    parser.addoption("--in-memory", action="store_true", help="keep the tests' files on a tmpfs")
     parser.addoption(
         "--runtime", choices=("runc", "crun"), default="runc", help="for tests not marked every_runtime"
     )
@@ -48,13 +57,50 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
     if sandbox.inside():
         os.umask(0o022)  # rootless containers read what the tests write
-    elif not config.getoption("--no-sandbox") and sandbox.obstacle() is None:
-        if capture := config.pluginmanager.getplugin("capturemanager"):
-            capture.stop_global_capturing()
-        invocation = config.invocation_params
-        os._exit(
-            sandbox.run([sys.executable, "-m", "pytest", *map(str, invocation.args)], cwd=invocation.dir)
-        )
+        if hasattr(config, "workerinput"):
+            config.option.basetemp = None  # xdist chose one outside the worker's sandbox
+    elif _wants_sandbox(config) and not _has_workers(config):
+        _run_again_in_sandbox(config)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config, specs):
+    """Start each worker in a sandbox of its own.
+
+    The controller runs no test and stays outside: overlays stack only two deep, and a Machine needs the second.
+    """
+    if _wants_sandbox(config):
+        flags = ["--in-memory"] if config.getoption("--in-memory") else []
+        for spec in specs:
+            spec.python = shlex.join([*sandbox.command_prefix(*flags), *_python()])
+
+
+def _wants_sandbox(config):
+    return not config.getoption("--no-sandbox") and sandbox.obstacle() is None
+
+
+def _has_workers(config):
+    return bool(config.getoption("tx", None)) and not config.getoption("collectonly")
+
+
+def _python():
+    return [sys.executable, "-B"] if sys.dont_write_bytecode else [sys.executable]
+
+
+def _run_again_in_sandbox(config):
+    if capture := config.pluginmanager.getplugin("capturemanager"):
+        capture.stop_global_capturing()
+    invocation = config.invocation_params
+    command = [*_python(), "-m", "pytest", *map(str, invocation.args)]
+    os._exit(sandbox.run(command, cwd=invocation.dir, in_memory=config.getoption("--in-memory")))
+
+
+def pytest_itemcollected(item):
+    for folder in END_TO_END_FOLDERS:
+        if item.path.is_relative_to(REPOSITORY / "tests" / folder):
+            item.add_marker(pytest.mark.e2e)
+            if item.config.pluginmanager.hasplugin("xdist"):
+                item.add_marker(pytest.mark.xdist_group(folder))
 
 
 def pytest_generate_tests(metafunc):

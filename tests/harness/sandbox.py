@@ -1,6 +1,6 @@
 """Run a command as root where it cannot change the host, and leave nothing behind.
 
-    python -m tests.harness.sandbox [--cgroup v1|v2] [--mask-sysctls] -- COMMAND...
+    python -m tests.harness.sandbox [--cgroup v1|v2] [--mask-sysctls] [--in-memory] -- COMMAND...
 
 The command gets new pid, mount, network, UTS, IPC and cgroup namespaces, an empty /run, a small /dev,
 throwaway overlays on /etc, /var and /opt, and a $TMPDIR that every user can reach. The rest of the file
@@ -25,8 +25,9 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from typing import NamedTuple
 
-from tests.harness import cgroups, kernel
+from tests.harness import REPOSITORY, cgroups, kernel
 
 _MARKER = "GPU_RUNTIME_TEST_SANDBOX"
 _SET_UP_FAILED = 125
@@ -57,7 +58,16 @@ _HOST_WIDE_SYSCTLS = (
 )
 
 
+class Options(NamedTuple):
+    """What may differ between sandboxes."""
+
+    cgroup: str | None = None  # what /sys/fs/cgroup is, "v1" or "v2"; by default the host's version
+    mask_sysctls: bool = False  # then user namespaces cannot mount /proc: the kernel wants it fully visible
+    in_memory: bool = False  # $TMPDIR and the overlays are on a tmpfs, where an unmount waits for no disk
+
+
 def inside():
+    """Whether this process is in a sandbox."""
     return _MARKER in os.environ
 
 
@@ -74,12 +84,17 @@ def obstacle():
     return None
 
 
-def run(command, *, cgroup=None, mask_sysctls=False, cwd=None):
-    """Run `command` in a new sandbox, and return its exit status once all is cleaned up.
+def command_prefix(*flags):
+    """The words that put the command after them in a new sandbox, whatever the working directory is."""
+    program = (
+        f"import sys; sys.path.insert(0, {str(REPOSITORY)!r}); import {__name__} as s; sys.exit(s.main())"
+    )
+    return [sys.executable, "-B", "-c", program, *flags, "--"]
 
-    With `mask_sysctls`, user namespaces cannot mount /proc: the kernel wants it fully visible.
-    """
-    keeper = _fork(_keep, command, cgroup or cgroups.host_version(), mask_sysctls, cwd or os.getcwd())
+
+def run(command, *, cwd=None, **options):
+    """Run `command` in a new sandbox with these Options, and return its exit status once all is cleaned up."""
+    keeper = _fork(_keep, command, Options(**options), cwd or os.getcwd())
     # The terminal sends Ctrl-C to the command too, which decides what it means.
     on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
     on_terminate = signal.signal(signal.SIGTERM, lambda *_: os.kill(keeper, signal.SIGTERM))
@@ -123,7 +138,7 @@ def _try_namespaces():
     return 0
 
 
-def _keep(command, cgroup, mask_sysctls, cwd):
+def _keep(command, options, cwd):
     import prctl
 
     # Taken with sigwait, so that none can interrupt the set-up or the clean-up.
@@ -138,7 +153,7 @@ def _keep(command, cgroup, mask_sysctls, cwd):
         for own in own_cgroups:
             cgroups.create(own)
         kernel.unshare(kernel.CLONE_NEWPID)
-        init = _fork(_be_init, command, cgroup, mask_sysctls, cwd, scratch, own_cgroups)
+        init = _fork(_be_init, command, options, cwd, scratch, own_cgroups)
         os.setpgid(0, 0)  # outlive a SIGKILL sent to the caller's whole process group
         while True:
             received = signal.sigtimedwait(awaited, 1)
@@ -161,11 +176,12 @@ def _is_exiting(pid):
     return not os.path.exists(f"/proc/{pid}/ns/mnt")
 
 
-def _be_init(command, cgroup, mask_sysctls, cwd, scratch, own_cgroups):
+def _be_init(command, options, cwd, scratch, own_cgroups):
     import prctl
 
     prctl.set_pdeathsig(signal.SIGKILL)
     hierarchies = cgroups.hierarchies()
+    cgroup = options.cgroup or cgroups.host_version()
     for own in own_cgroups:
         cgroups.join(own)
     kernel.unshare(_NAMESPACES)
@@ -175,13 +191,13 @@ def _be_init(command, cgroup, mask_sysctls, cwd, scratch, own_cgroups):
     _raise_loopback()
     kernel.mount("proc", "/proc")
     _mount_sys(cgroup, hierarchies)
-    _prepare_scratch(scratch)
+    _prepare_scratch(scratch, options.in_memory)
     _mount_dev(scratch / "dev")
     kernel.mount("tmpfs", "/run", "mode=755")
     for name in _OVERLAID:
         if os.path.isdir(f"/{name}"):
             kernel.mount_overlay(f"/{name}", scratch / name, f"/{name}")
-    if mask_sysctls:
+    if options.mask_sysctls:
         _mask_sysctls(scratch)
     # As under systemd. These are new peer groups, so nothing reaches the host.
     kernel.set_propagation(kernel.MS_SHARED)
@@ -207,7 +223,7 @@ def _raise_loopback():
 
 
 def _mount_sys(cgroup, hierarchies):
-    """The inherited mounts show the host's network interfaces, and cgroups outside our namespace."""
+    """Mount a /sys of our own. The inherited one shows the host's network interfaces, and cgroups outside our namespace."""
     kernel.unmount("/sys")
     kernel.mount("sysfs", "/sys")
     if cgroup == "v1":
@@ -219,10 +235,10 @@ def _mount_sys(cgroup, hierarchies):
         cgroups.join(cgroups.ROOT / "init")
 
 
-def _prepare_scratch(scratch):
-    """Stay on the host's disk, where real images are, unless that cannot hold layers and nodes."""
+def _prepare_scratch(scratch, in_memory):
+    """Make $TMPDIR. By default it is on the host's disk, as real images are, if that can hold layers and nodes."""
     restricted = os.statvfs(scratch).f_flag & (os.ST_NODEV | os.ST_NOEXEC)
-    if restricted or not _can_hold_layers(scratch / "trial"):
+    if in_memory or restricted or not _can_hold_layers(scratch / "trial"):
         kernel.mount("tmpfs", scratch)
     scratch.chmod(0o755)
     (scratch / "tmp").mkdir()
@@ -269,13 +285,14 @@ def main():
     )
     parser.add_argument("--cgroup", choices=("v1", "v2"), help="what /sys/fs/cgroup is (default: the host's)")
     parser.add_argument("--mask-sysctls", action="store_true", help="needed for kubelet and dockerd")
+    parser.add_argument("--in-memory", action="store_true", help="keep $TMPDIR off the disk")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
     if reason := obstacle():
         parser.exit(_SET_UP_FAILED, f"sandbox: {reason}\n")
     if options.cgroup == "v1" and cgroups.host_version() == "v2":
         parser.exit(_SET_UP_FAILED, "sandbox: this host has no cgroup v1\n")
-    return run(options.command, cgroup=options.cgroup, mask_sysctls=options.mask_sysctls)
+    return run(**vars(options))
 
 
 if __name__ == "__main__":
