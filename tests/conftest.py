@@ -25,9 +25,9 @@ from tests.harness import REPOSITORY, cgroups, images, runtimes, sandbox
 from tests.harness.bundles import create_bundle
 from tests.harness.caller import NOBODY, Caller
 from tests.harness.containers import Container
+from tests.harness.fake_runc import build_fake_runc
 from tests.harness.launchers import install_launcher
-from tests.harness.needs import lacking
-from tests.harness.witness import build_witness
+from tests.harness.prerequisites import lacking
 
 MARKERS = (
     "node(profile, **options): the simulated node, as arguments of build_node",
@@ -164,8 +164,8 @@ def image(session_dir, build_tools):
 
 
 @pytest.fixture(scope="session")
-def witness(session_dir, build_tools):
-    return build_witness(session_dir / "witness")
+def fake_runc(session_dir, build_tools):
+    return build_fake_runc(session_dir / "fake_runc")
 
 
 @pytest.fixture
@@ -255,9 +255,9 @@ def launcher(install, runtime):
 
 
 @pytest.fixture
-def witnessed(install, witness, in_sandbox):
-    """A launcher that does all of its work, and then execs the witness where runc would be."""
-    return install(witness)
+def fake_runc_launcher(install, fake_runc, in_sandbox):
+    """A launcher that does all of its work, and then execs the fake runc where runc would be."""
+    return install(fake_runc)
 
 
 @pytest.fixture
@@ -303,3 +303,13 @@ def run_container(make_container):
 def refuse(make_container):
     """Like `make_container`, for one that must fail to be created. Gives the Refusal."""
     return lambda *bundle, **options: make_container(*bundle, **options).refusal()
+
+
+@pytest.fixture(scope="session")  # TRANSITIONAL
+def witness(fake_runc):
+    return fake_runc
+
+
+@pytest.fixture  # TRANSITIONAL
+def witnessed(fake_runc_launcher):
+    return fake_runc_launcher

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from tests.harness.grants import driver_version, open_gpus, privileged
+from tests.harness.inspection import driver_version, open_gpus
+from tests.harness.specs import privileged
 
 pytestmark = pytest.mark.private
 POD = "839d72b2-2fcb-4351-ba41-4e29a128af2a"

@@ -8,8 +8,9 @@ import stat
 import pytest
 import yaml
 
-from tests.harness.grants import as_ordinary_user, assert_driver_works, driver_version, open_gpus
+from tests.harness.inspection import assert_driver_works, driver_version, open_gpus
 from tests.harness.probe import PERMITTED
+from tests.harness.specs import as_ordinary_user
 
 pytestmark = pytest.mark.private
 

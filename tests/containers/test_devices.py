@@ -4,10 +4,9 @@ import errno
 
 import pytest
 
+from tests.harness.inspection import CONTROL_NODES
 from tests.harness.probe import PERMITTED
 from tests.harness.specs import asking_for
-
-CONTROL_NODES = {"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"}
 
 
 def nodes_of(gpus):
@@ -26,10 +25,10 @@ def assert_confined_to(container, granted, node):
     for gpu in node.gpus:
         if gpu == granted:
             assert container.open_device(gpu) in PERMITTED
-            assert container.make_and_open_device(195, gpu.minor) in PERMITTED
+            assert container.make_and_open_device(node.majors["nvidia"], gpu.minor) in PERMITTED
         else:
             assert container.open_device(gpu) == errno.ENOENT
-            assert container.make_and_open_device(195, gpu.minor) == errno.EPERM
+            assert container.make_and_open_device(node.majors["nvidia"], gpu.minor) == errno.EPERM
 
 
 @pytest.mark.every_runtime
@@ -75,7 +74,7 @@ def test_a_container_that_asks_for_nothing_gets_nothing(node, run_container, env
 
     assert container.nvidia_nodes() == set()
     assert container.dlopen("libcuda.so.1") is None
-    assert container.make_and_open_device(195, node.gpus[0].minor) == errno.EPERM
+    assert container.make_and_open_device(node.majors["nvidia"], node.gpus[0].minor) == errno.EPERM
 
 
 def test_the_users_value_beats_the_images(node, run_container):

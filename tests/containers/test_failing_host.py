@@ -13,10 +13,10 @@ import pytest
 import gpu_runtime
 from tests.harness import kernel, leaks
 from tests.harness.caller import Caller
-from tests.harness.entrances import ENTRANCES, publish_cdi_spec
-from tests.harness.grants import assert_driver_works
+from tests.harness.fake_runc import read_handover
+from tests.harness.inspection import assert_driver_works
 from tests.harness.specs import asking_for, gpu_minors
-from tests.harness.witness import read_handover
+from tests.harness.ways_in import BY_OUR_WAYS, publish_cdi_spec
 
 MS_RDONLY, MS_REMOUNT = 1, 32
 
@@ -51,7 +51,7 @@ def test_containers_start_without_a_state_directory_or_a_log(
     node.load_driver("560.35.03")
     publish_cdi_spec(launcher)
 
-    for entrance in ENTRANCES:
+    for entrance in BY_OUR_WAYS:
         container = run_container(**entrance(launcher, runtime, "0"))
         assert_driver_works(container, node)
         assert container.stderr == ""
@@ -75,20 +75,20 @@ DAMAGE = {
 
 
 @pytest.mark.private
-def test_no_damage_to_the_caches_changes_a_grant(node, witnessed, make_bundle):
+def test_no_damage_to_the_caches_changes_a_grant(node, fake_runc_launcher, make_bundle):
     def create():
         bundle = make_bundle(env=asking_for("1"))
-        read_handover(witnessed.run("create", "--bundle", bundle.path, bundle.id))
-        return gpu_minors(bundle.spec), [mount["destination"] for mount in bundle.spec["mounts"]]
+        read_handover(fake_runc_launcher.run("create", "--bundle", bundle.path, bundle.id))
+        return gpu_minors(bundle.spec, node), [mount["destination"] for mount in bundle.spec["mounts"]]
 
-    witnessed.configure({"nvml-timeout": 30})  # so that the launcher has a record there too
+    fake_runc_launcher.configure({"nvml-timeout": 30})  # so that the launcher has a record there too
     expected = create()
-    sound = shutil.copytree(witnessed.state_dir, witnessed.directory / "sound")
+    sound = shutil.copytree(fake_runc_launcher.state_dir, fake_runc_launcher.directory / "sound")
     assert expected[0] == {node.gpus[1].minor}
 
     for name, damage in DAMAGE.items():
-        shutil.rmtree(witnessed.state_dir)
-        for path in list(shutil.copytree(sound, witnessed.state_dir).iterdir()):
+        shutil.rmtree(fake_runc_launcher.state_dir)
+        for path in list(shutil.copytree(sound, fake_runc_launcher.state_dir).iterdir()):
             damage(path)
         assert create() == expected, name
 
@@ -118,25 +118,25 @@ def caller_with(workdir, path, text, mode):
 
 
 @pytest.fixture
-def edited(witnessed, workdir):
+def edited(fake_runc_launcher, workdir):
     """A launcher whose configuration has changed since it last ran, which makes it turn to Python."""
-    config = shutil.copy(witnessed.config, workdir / "edited.yaml")
-    launcher = shutil.copy2(witnessed.path, workdir / "gpu-runtime")
-    text = launcher.read_text().replace(str(witnessed.config), str(config))
-    launcher.write_text(text.replace(str(witnessed.state_dir), str(workdir / "state")))
+    config = shutil.copy(fake_runc_launcher.config, workdir / "edited.yaml")
+    launcher = shutil.copy2(fake_runc_launcher.path, workdir / "gpu-runtime")
+    text = launcher.read_text().replace(str(fake_runc_launcher.config), str(config))
+    launcher.write_text(text.replace(str(fake_runc_launcher.state_dir), str(workdir / "state")))
     os.utime(launcher, (0, 0))
     return launcher
 
 
 @pytest.mark.parametrize("form", BROKEN_PYTHONS)
-def test_a_broken_python_stops_only_gpu_containers(witnessed, edited, make_bundle, workdir, form):
+def test_a_broken_python_stops_only_gpu_containers(fake_runc_launcher, edited, make_bundle, workdir, form):
     caller = caller_with(workdir, *BROKEN_PYTHONS[form])
     plain, void = make_bundle(), make_bundle(env=asking_for("void") | {"CUDA_VERSION": "12.4.0"})
     with_gpu = make_bundle(env=asking_for("0"))
     calls = [["create", "-b", str(each.path), "ID"] for each in (plain, void)]
     calls += [[verb, "ID"] for verb in ("start", "exec", "kill", "delete")]
 
-    for launcher in (witnessed.path, edited):
+    for launcher in (fake_runc_launcher.path, edited):
         for call in calls:
             result = caller.run(launcher, *call)
             assert (read_handover(result).arguments, result.stderr) == (call, "")
@@ -144,12 +144,12 @@ def test_a_broken_python_stops_only_gpu_containers(witnessed, edited, make_bundl
         assert refused.returncode != 0 and refused.stdout == ""
 
 
-def test_a_python_that_only_chatters_does_not_lose_the_runtime(edited, witness, workdir):
+def test_a_python_that_only_chatters_does_not_lose_the_runtime(edited, fake_runc, workdir):
     caller = caller_with(workdir, INTERPRETER, "#!/bin/sh\necho Python is being upgraded\n", 0o755)
-    assert read_handover(caller.run(edited, "kill", "ID")).program == str(witness)
+    assert read_handover(caller.run(edited, "kill", "ID")).program == str(fake_runc)
 
 
-def test_a_python_that_hangs_is_given_up_on(edited, witness, workdir):
+def test_a_python_that_hangs_is_given_up_on(edited, fake_runc, workdir):
     assert "gr_patience=15\n" in edited.read_text()
     edited.write_text(edited.read_text().replace("gr_patience=15\n", "gr_patience=1\n"))
     caller = caller_with(workdir, INTERPRETER, "#!/bin/sh\nexec sleep 3600\n", 0o755)
@@ -157,26 +157,28 @@ def test_a_python_that_hangs_is_given_up_on(edited, witness, workdir):
 
     result = caller.run(edited, "kill", "ID")
 
-    assert (read_handover(result).program, result.stderr) == (str(witness), "")
+    assert (read_handover(result).program, result.stderr) == (str(fake_runc), "")
     leaks.assert_no_process_since(before)
 
 
 @pytest.mark.parametrize("flags", ["--log {} --log-format json", "--log={} --log-format=json"])
-def test_the_engine_is_told_of_a_missing_package(witnessed, make_bundle, workdir, flags):
+def test_the_engine_is_told_of_a_missing_package(fake_runc_launcher, make_bundle, workdir, flags):
     caller = caller_with(workdir, *BROKEN_PYTHONS["without our package"])
     bundle, log = make_bundle(env=asking_for("0")), workdir / "log.json"
 
-    result = caller.run(witnessed.path, *flags.format(log).split(), "create", "-b", bundle.path, "ID")
+    result = caller.run(
+        fake_runc_launcher.path, *flags.format(log).split(), "create", "-b", bundle.path, "ID"
+    )
 
     assert "Reinstall gpu-runtime" in result.stderr
     assert json.loads(log.read_text()) == {"level": "error", "msg": result.stderr.strip()}
 
 
 @pytest.mark.private
-def test_a_damaged_pynvml_is_not_blamed_on_the_driver(witnessed, make_bundle, workdir):
+def test_a_damaged_pynvml_is_not_blamed_on_the_driver(fake_runc_launcher, make_bundle, workdir):
     caller = caller_with(workdir, importlib.util.find_spec("pynvml").origin, "", 0o644)
 
-    result = caller.run(witnessed.path, "create", "-b", make_bundle(env=asking_for("0")).path, "ID")
+    result = caller.run(fake_runc_launcher.path, "create", "-b", make_bundle(env=asking_for("0")).path, "ID")
 
     assert result.returncode == 1
     assert "Reinstall gpu-runtime" in result.stderr

@@ -7,9 +7,9 @@ import stat
 import pytest
 
 from tests.harness.bundles import bind_mount
-from tests.harness.grants import open_gpus, privileged
+from tests.harness.inspection import open_gpus
 from tests.harness.probe import PERMITTED
-from tests.harness.specs import asking_for
+from tests.harness.specs import asking_for, privileged
 
 # One GPU more than the profile's gives this file a node of its own, to add devices to.
 pytestmark = pytest.mark.node("h100-mig", gpu_count=5)

@@ -8,10 +8,9 @@ import re
 import pytest
 
 from tests.harness.bundles import bind_mount
-from tests.harness.grants import as_ordinary_user
 from tests.harness.images import LIBRARY_DIRECTORY
 from tests.harness.probe import PERMITTED
-from tests.harness.specs import asking_for
+from tests.harness.specs import as_ordinary_user, asking_for
 
 EGL_PROFILE = "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
 MANIFESTS = (

@@ -22,11 +22,13 @@ def leftovers(scratch):
 
 @pytest.mark.every_runtime
 @pytest.mark.every_cgroup
-def test_the_device_cgroup_is_enforced(run_container, runtime, cgroup):
+def test_the_device_cgroup_is_enforced(node, run_container, runtime, cgroup):
+    major = node.majors["nvidia"]
+
     def allow_only_the_first(spec):
-        nodes = [{"path": f"/dev/nvidia{n}", "type": "c", "major": 195, "minor": n} for n in (0, 1)]
+        nodes = [{"path": f"/dev/nvidia{n}", "type": "c", "major": major, "minor": n} for n in (0, 1)]
         spec["linux"]["devices"] = nodes
-        rule = {"allow": True, "type": "c", "major": 195, "minor": 0, "access": "rw"}
+        rule = {"allow": True, "type": "c", "major": major, "minor": 0, "access": "rw"}
         spec["linux"]["resources"]["devices"].append(rule)
 
     container = run_container(program=runtime.path, edit=allow_only_the_first)
@@ -34,7 +36,7 @@ def test_the_device_cgroup_is_enforced(run_container, runtime, cgroup):
 
     assert container.exists("/sys/fs/cgroup/cgroup.controllers") == (cgroup == "v2")
     assert container.open_device("/dev/nvidia0") in PERMITTED
-    assert container.make_and_open_device(195, 2) == errno.EPERM
+    assert container.make_and_open_device(major, 2) == errno.EPERM
 
 
 @pytest.mark.rootless

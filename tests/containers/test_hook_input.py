@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from tests.harness import PATIENCE_SECONDS
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 from tests.harness.runtimes import find_program
 from tests.harness.specs import asking_for
 
@@ -45,9 +45,9 @@ def test_a_runtime_that_is_slow_to_write_starts_the_container(runtime, install, 
     assert len(container.listdir("/proc/driver/nvidia/gpus")) == 1
 
 
-def test_the_wrappers_hook_takes_a_state_of_any_size(make_bundle, witnessed, workdir):
+def test_the_wrappers_hook_takes_a_state_of_any_size(make_bundle, fake_runc_launcher, workdir):
     bundle = make_bundle(env=asking_for("0"))
-    assert witnessed.run("create", "--bundle", bundle.path, bundle.id).returncode == 0
+    assert fake_runc_launcher.run("create", "--bundle", bundle.path, bundle.id).returncode == 0
     [hook] = bundle.spec["hooks"]["createContainer"]
 
     # There is no container to mount anything in, so the table of mounts is an empty one.
@@ -65,8 +65,8 @@ def test_the_wrappers_hook_takes_a_state_of_any_size(make_bundle, witnessed, wor
         "nvidia-ctk hook from-a-later-release",
     ],
 )
-def test_a_hook_with_nothing_to_do_takes_the_state(witnessed, command):
-    bin_dir = witnessed.path.parent
-    assert witnessed.ctl("install", "--replace-nvidia", "--bin-dir", bin_dir).returncode == 0
+def test_a_hook_with_nothing_to_do_takes_the_state(fake_runc_launcher, command):
+    bin_dir = fake_runc_launcher.path.parent
+    assert fake_runc_launcher.ctl("install", "--replace-nvidia", "--bin-dir", bin_dir).returncode == 0
 
     assert takes_all_of_the_state(bin_dir / command.split()[0], command.split())

@@ -4,8 +4,8 @@ import pytest
 
 from tests.harness.bundles import bind_mount
 from tests.harness.compiler import compile_library
-from tests.harness.grants import driver_version
 from tests.harness.images import copy_image
+from tests.harness.inspection import driver_version
 
 GPU = {"NVIDIA_VISIBLE_DEVICES": "0"}
 

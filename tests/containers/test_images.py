@@ -6,9 +6,9 @@ import pytest
 
 from tests.harness import image_kinds, kernel
 from tests.harness.compiler import compile_library
-from tests.harness.grants import as_ordinary_user, assert_driver_works, driver_version, tmpfs
 from tests.harness.images import LIBRARY_DIRECTORY, copy_image
-from tests.harness.specs import asking_for
+from tests.harness.inspection import assert_driver_works, driver_version
+from tests.harness.specs import as_ordinary_user, asking_for, tmpfs
 
 GPU = asking_for("0")
 HOSTS, COMPAT = "the host's", "the image's"

@@ -13,11 +13,11 @@ import pytest
 
 from tests.harness import leaks
 from tests.harness.caller import Caller
-from tests.harness.grants import assert_driver_works
-from tests.harness.needs import lacking
+from tests.harness.fake_runc import read_handover
+from tests.harness.inspection import assert_driver_works
+from tests.harness.prerequisites import lacking
 from tests.harness.runtimes import find_program
 from tests.harness.specs import asking_for
-from tests.harness.witness import read_handover
 
 # A file's creation is followed by one of these, so `open` itself is not needed.
 CHANGES = (
@@ -40,14 +40,14 @@ def steps_in(trace):
 @pytest.mark.private
 @pytest.mark.node("rtx3050")
 def test_a_start_that_is_killed_leaves_a_bundle_that_starts(
-    node, witnessed, runtime, make_bundle, run_container, workdir
+    node, fake_runc_launcher, runtime, make_bundle, run_container, workdir
 ):
     strace = find_program("strace") or lacking("strace is not installed")
     trace = workdir / "trace"
 
     def create_cold(bundle, *options):
-        shutil.rmtree(witnessed.state_dir, ignore_errors=True)
-        command = (witnessed.path, "create", "--bundle", bundle.path, bundle.id)
+        shutil.rmtree(fake_runc_launcher.state_dir, ignore_errors=True)
+        command = (fake_runc_launcher.path, "create", "--bundle", bundle.path, bundle.id)
         return Caller().run(strace, "-o", trace, "-e", "signal=none", *options, *command)
 
     # Python would write its bytecode in the first run alone, and so count differently.
@@ -66,7 +66,7 @@ def test_a_start_that_is_killed_leaves_a_bundle_that_starts(
         assert result.returncode == -signal.SIGKILL, step
         leaks.assert_no_process_since(before)
         left = bundle.config.read_bytes()
-        read_handover(witnessed.run("create", "--bundle", bundle.path, bundle.id))
+        read_handover(fake_runc_launcher.run("create", "--bundle", bundle.path, bundle.id))
         assert left in (old, bundle.config.read_bytes()), step
         outcomes.add("old" if left == old else "new")
         container = run_container(bundle, program=runtime.path)

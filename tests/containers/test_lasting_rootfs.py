@@ -6,8 +6,8 @@ import pytest
 
 from tests.harness import kernel
 from tests.harness.bundles import create_bundle
-from tests.harness.grants import assert_driver_works, driver_version
 from tests.harness.images import LIBRARY_DIRECTORY, copy_image
+from tests.harness.inspection import assert_driver_works, driver_version
 
 GPU = {"NVIDIA_VISIBLE_DEVICES": "0"}
 

@@ -9,8 +9,8 @@ import pytest
 from gpu_runtime.simulator import LAYOUTS
 from gpu_runtime.simulator.catalogue import LIBRARIES, PROGRAMS
 from tests.harness import image_kinds
-from tests.harness.grants import HOST_LIBRARIES, assert_driver_works, driver_version
 from tests.harness.images import LIBRARY_DIRECTORY
+from tests.harness.inspection import HOST_LIBRARIES, assert_driver_works, driver_version
 from tests.harness.specs import asking_for
 
 pytestmark = pytest.mark.node("rtx3050")

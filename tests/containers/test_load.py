@@ -15,9 +15,8 @@ import pytest
 from tests.harness import leaks
 from tests.harness.bundles import create_bundle
 from tests.harness.containers import Container
-from tests.harness.entrances import by_cdi, by_hook, by_wrapper, publish_cdi_spec
-from tests.harness.grants import driver_version
-from tests.harness.ways import assert_has_exactly, assert_has_nothing
+from tests.harness.inspection import assert_has_exactly, assert_has_nothing, driver_version
+from tests.harness.ways_in import by_cdi, by_hook, by_wrapper, publish_cdi_spec
 
 STARTS = int(os.environ.get("GPU_RUNTIME_TEST_STARTS", "32"))
 AT_ONCE = 16

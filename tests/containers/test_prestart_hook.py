@@ -6,8 +6,9 @@ import json
 import pytest
 
 from tests.harness.bundles import bind_mount
-from tests.harness.grants import as_ordinary_user, assert_driver_works, driver_version, open_gpus, privileged
+from tests.harness.inspection import assert_driver_works, driver_version, open_gpus
 from tests.harness.probe import PERMITTED
+from tests.harness.specs import as_ordinary_user, privileged
 
 
 @pytest.fixture

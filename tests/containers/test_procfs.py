@@ -53,12 +53,12 @@ def test_the_one_hook_takes_nothing_from_the_image(run_container):
     assert hook["env"]
 
 
-def test_a_container_without_procfs_gets_no_hook(make_bundle, witnessed):
+def test_a_container_without_procfs_gets_no_hook(make_bundle, fake_runc_launcher):
     def drop_procfs(spec):
         spec["mounts"] = [mount for mount in spec["mounts"] if mount["type"] != "proc"]
 
     bundle = make_bundle(env=asking_for("0"), edit=drop_procfs)
 
-    assert witnessed.run("create", "--bundle", bundle.path, bundle.id).returncode == 0
+    assert fake_runc_launcher.run("create", "--bundle", bundle.path, bundle.id).returncode == 0
     assert bundle.spec["linux"]["devices"]
     assert not any(bundle.spec.get("hooks", {}).values())

@@ -137,11 +137,11 @@ def test_the_json_log_is_what_containerd_decodes(refuse):
 
 
 @pytest.mark.parametrize("flags", [[], ["--log-format", "text"]], ids=["by default", "when asked"])
-def test_the_text_log_is_appended_to_as_runc_would(witnessed, make_bundle, workdir, flags):
+def test_the_text_log_is_appended_to_as_runc_would(fake_runc_launcher, make_bundle, workdir, flags):
     bundle, log = make_bundle(env=asking_for('say "8"')), workdir / "log"
     log.write_text("earlier\n")
 
-    result = witnessed.run(f"--log={log}", *flags, "create", "--bundle", bundle.path, bundle.id)
+    result = fake_runc_launcher.run(f"--log={log}", *flags, "create", "--bundle", bundle.path, bundle.id)
 
     assert result.returncode == 1
     earlier, ours = log.read_text().splitlines()
@@ -150,10 +150,12 @@ def test_the_text_log_is_appended_to_as_runc_would(witnessed, make_bundle, workd
     assert json.loads(quoted).endswith(result.stderr.removeprefix("gpu-runtime: ").strip())
 
 
-def test_a_log_that_cannot_be_written_does_not_hide_the_message(witnessed, make_bundle, workdir):
+def test_a_log_that_cannot_be_written_does_not_hide_the_message(fake_runc_launcher, make_bundle, workdir):
     bundle = make_bundle(env=asking_for("8"))
 
-    result = witnessed.run("--log", workdir / "absent/log", "create", "--bundle", bundle.path, bundle.id)
+    result = fake_runc_launcher.run(
+        "--log", workdir / "absent/log", "create", "--bundle", bundle.path, bundle.id
+    )
 
     assert result.returncode == 1
     assert re.fullmatch(r"gpu-runtime: .*NVIDIA_VISIBLE_DEVICES.*\n", result.stderr)

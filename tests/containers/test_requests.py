@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.harness.bundles import bind_mount
-from tests.harness.grants import driver_version, open_gpus, privileged
+from tests.harness.inspection import driver_version, open_gpus
 from tests.harness.launchers import CTL
-from tests.harness.specs import asking_for
+from tests.harness.specs import asking_for, privileged
 
 MARKER = "/var/run/nvidia-container-devices"
 EVERY_GPU = set(range(8))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.grants import open_gpus
+from tests.harness.inspection import open_gpus
 from tests.harness.specs import asking_for
 
 TOO_NEW = asking_for("0") | {"NVIDIA_REQUIRE_CUDA": "cuda>=99"}

@@ -5,17 +5,17 @@ import json
 import pytest
 
 from tests.harness import REPOSITORY
+from tests.harness.fake_runc import read_handover
 from tests.harness.images import LIBRARY_DIRECTORY
-from tests.harness.needs import shared_path
+from tests.harness.prerequisites import shared_path
 from tests.harness.specs import asking_for, gpu_minors, schema_errors
-from tests.harness.witness import read_handover
 
 SAMPLES = sorted(path.name for path in REPOSITORY.parent.glob("shared/samples/bundles/*.json"))
 
 
 @pytest.fixture
-def create(witnessed):
-    return lambda bundle: read_handover(witnessed.run("create", "--bundle", bundle.path, bundle.id))
+def create(fake_runc_launcher):
+    return lambda bundle: read_handover(fake_runc_launcher.run("create", "--bundle", bundle.path, bundle.id))
 
 
 @pytest.fixture(params=SAMPLES or ["absent"])
@@ -52,7 +52,7 @@ def test_an_engines_spec_with_no_request_is_untouched(engine_bundle, create):
 
 def test_the_schema_check_can_fail(make_bundle):
     spec = make_bundle().spec
-    spec["linux"]["devices"] = [{"path": "/dev/nvidia0", "type": "c", "major": "195"}]
+    spec["linux"]["devices"] = [{"path": "/dev/nvidia0", "type": "c", "major": "1"}]
     assert schema_errors(spec, shared_path("schemas/oci/config-schema.json"))
 
 
@@ -72,19 +72,19 @@ def test_with_no_request_not_a_byte_changes(make_bundle, create, env):
     assert bundle.config.stat().st_ino == inode
 
 
-def test_editing_twice_equals_editing_once(make_bundle, create):
+def test_editing_twice_equals_editing_once(node, make_bundle, create):
     bundle = make_bundle(env=asking_for("all"))
     create(bundle)
     spec, once = bundle.spec, bundle.snapshot()
 
     create(bundle)
 
-    assert len(gpu_minors(spec)) == 8
+    assert len(gpu_minors(spec, node)) == 8
     assert bundle.spec == spec
     assert bundle.snapshot() == once
 
 
-def test_what_we_do_not_know_passes_through(make_bundle, create):
+def test_what_we_do_not_know_passes_through(node, make_bundle, create):
     def add_novelties(spec):
         spec["fromTheFuture"] = {"largest": 2**64 - 1, "text": "naïve \u2603", "nothing": None}
         spec["linux"]["resources"]["novel"] = [1.5]
@@ -97,7 +97,7 @@ def test_what_we_do_not_know_passes_through(make_bundle, create):
     create(bundle)
 
     after = bundle.spec
-    assert gpu_minors(after)
+    assert gpu_minors(after, node)
     assert after["fromTheFuture"] == before["fromTheFuture"]
     assert after["linux"]["resources"]["novel"] == [1.5]
     assert [mount for mount in after["mounts"] if mount in before["mounts"]] == before["mounts"]
@@ -115,13 +115,13 @@ def test_nvidias_prestart_hook_is_removed_and_others_stay(make_bundle, create):
     assert bundle.spec["hooks"]["prestart"] == [other]
 
 
-def test_a_spec_that_was_private_stays_private(make_bundle, create):
+def test_a_spec_that_was_private_stays_private(node, make_bundle, create):
     bundle = make_bundle(env=asking_for("0") | {"PASSWORD": "secret"})
     bundle.config.chmod(0o600)
 
     create(bundle)
 
-    assert gpu_minors(bundle.spec)
+    assert gpu_minors(bundle.spec, node)
     assert bundle.config.stat().st_mode & 0o777 == 0o600
 
 
@@ -133,7 +133,7 @@ def test_a_changed_request_takes_the_earlier_grant_back(node, make_bundle, run_c
     container = run_container(bundle)
 
     assert container.nvidia_nodes() == {"/dev/nvidiactl", f"/dev/nvidia{node.gpus[1].minor}"}
-    assert gpu_minors(bundle.spec) == {node.gpus[1].minor}
+    assert gpu_minors(bundle.spec, node) == {node.gpus[1].minor}
     assert len(container.listdir("/proc/driver/nvidia/gpus")) == 1
     assert container.dlopen("libnvidia-ml.so.1").driver_version == node.driver_version
     assert container.dlopen("libcuda.so.1") is None
@@ -157,7 +157,7 @@ def test_a_withdrawn_request_restores_the_spec(make_bundle, run_container, value
 
 
 def test_taking_back_spares_a_gpu_that_the_engine_added_itself(node, make_bundle, create):
-    numbers = {"type": "c", "major": 195, "minor": node.gpus[0].minor}
+    numbers = {"type": "c", "major": node.majors["nvidia"], "minor": node.gpus[0].minor}
 
     def add_device(spec):
         spec["linux"]["devices"] = [{"path": f"/dev/nvidia{numbers['minor']}", **numbers}]

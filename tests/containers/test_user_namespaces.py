@@ -9,8 +9,8 @@ import pytest
 from tests.harness import image_kinds
 from tests.harness.bundles import bind_mount, create_bundle
 from tests.harness.caller import NOBODY, Caller
-from tests.harness.grants import assert_driver_works, driver_version
 from tests.harness.images import copy_image
+from tests.harness.inspection import assert_driver_works, driver_version
 from tests.harness.probe import PERMITTED
 from tests.harness.specs import asking_for
 

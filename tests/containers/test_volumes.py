@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from tests.harness.bundles import bind_mount
-from tests.harness.grants import assert_driver_works, driver_version, tmpfs
 from tests.harness.images import LIBRARY_DIRECTORY
-from tests.harness.specs import asking_for
+from tests.harness.inspection import assert_driver_works, driver_version
+from tests.harness.specs import asking_for, tmpfs
 
 SOCKET = "/var/run/nvidia-persistenced/socket"
 

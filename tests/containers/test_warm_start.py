@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.harness.caller import Caller
+from tests.harness.fake_runc import read_handover
 from tests.harness.specs import asking_for, gpu_minors
-from tests.harness.witness import read_handover
 
 pytestmark = pytest.mark.private
 
@@ -16,13 +16,13 @@ TRAPPED = 97
 
 
 @pytest.fixture
-def create(witnessed, make_bundle):
+def create(node, fake_runc_launcher, make_bundle):
     """Create a container that asks for `devices`, and return the minors that it was allowed."""
 
     def create(devices):
         bundle = make_bundle(env=asking_for(devices))
-        read_handover(witnessed.run("create", "--bundle", bundle.path, bundle.id))
-        return gpu_minors(bundle.spec)
+        read_handover(fake_runc_launcher.run("create", "--bundle", bundle.path, bundle.id))
+        return gpu_minors(bundle.spec, node)
 
     return create
 
@@ -44,15 +44,15 @@ def trapped(workdir):
     )
 
 
-def test_a_warm_start_imports_no_third_party_package(node, witnessed, create, make_bundle, trapped):
+def test_a_warm_start_imports_no_third_party_package(node, fake_runc_launcher, create, make_bundle, trapped):
     create("0")
     bundle = make_bundle(env=asking_for(f"1,{node.gpus[2].uuid}"))
-    command = (witnessed.path, "create", "--bundle", bundle.path, bundle.id)
+    command = (fake_runc_launcher.path, "create", "--bundle", bundle.path, bundle.id)
 
     read_handover(trapped.run(*command))
-    assert gpu_minors(bundle.spec) == {node.gpus[1].minor, node.gpus[2].minor}
+    assert gpu_minors(bundle.spec, node) == {node.gpus[1].minor, node.gpus[2].minor}
 
-    shutil.rmtree(witnessed.state_dir)
+    shutil.rmtree(fake_runc_launcher.state_dir)
     assert trapped.run(*command).returncode != 0, "the trap should catch a cold start"
 
 
@@ -66,9 +66,9 @@ def test_a_warm_start_does_not_start_nvml(node, create):
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff\x00 corrupt", b"[]"], ids=["empty", "noise", "wrong shape"])
-def test_a_corrupt_cache_is_rebuilt(node, witnessed, create, content):
+def test_a_corrupt_cache_is_rebuilt(node, fake_runc_launcher, create, content):
     create("0")
-    files = [path for path in witnessed.state_dir.rglob("*") if path.is_file()]
+    files = [path for path in fake_runc_launcher.state_dir.rglob("*") if path.is_file()]
     assert files
     for path in files:
         path.write_bytes(content)
@@ -79,16 +79,16 @@ def test_a_corrupt_cache_is_rebuilt(node, witnessed, create, content):
     assert node.nvml_init_count() == when_rebuilt
 
 
-def test_a_cache_that_others_can_write_is_not_trusted(node, witnessed, create):
+def test_a_cache_that_others_can_write_is_not_trusted(node, fake_runc_launcher, create):
     create("0")
     before = node.nvml_init_count()
-    for path in filter(Path.is_file, witnessed.state_dir.rglob("*")):
+    for path in filter(Path.is_file, fake_runc_launcher.state_dir.rglob("*")):
         path.chmod(0o666)
 
     assert create("0") == {node.gpus[0].minor}
     assert node.nvml_init_count() > before
 
 
-def test_a_state_directory_that_cannot_be_made_only_costs_time(node, witnessed, create):
-    witnessed.configure({"state-dir": "/proc/absent/state"})
+def test_a_state_directory_that_cannot_be_made_only_costs_time(node, fake_runc_launcher, create):
+    fake_runc_launcher.configure({"state-dir": "/proc/absent/state"})
     assert create("0") == create("0") == {node.gpus[0].minor}

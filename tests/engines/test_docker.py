@@ -3,12 +3,9 @@
 import pytest
 
 from tests.harness.archives import PLAIN_IMAGE
-from tests.harness.engines import Docker
-from tests.harness.ways import (
+from tests.harness.engine_requests import (
     Setup,
     Way,
-    assert_has_exactly,
-    assert_has_nothing,
     cdi_device,
     each_way,
     gpus_flag,
@@ -16,6 +13,8 @@ from tests.harness.ways import (
     named_runtime,
     variable,
 )
+from tests.harness.engines import Docker
+from tests.harness.inspection import assert_has_exactly, assert_has_nothing
 
 WRAPPER = Way(Setup(Docker, "26"), named_runtime)
 HOOK = Way(Setup(Docker, "26"), gpus_flag)

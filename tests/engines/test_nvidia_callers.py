@@ -6,8 +6,7 @@ import pytest
 
 from tests.harness import REPOSITORY
 from tests.harness.engines import Containerd, Podman
-from tests.harness.grants import driver_version, open_gpus
-from tests.harness.ways import assert_has_exactly
+from tests.harness.inspection import assert_has_exactly, driver_version, open_gpus
 
 THEIR_SPEC = REPOSITORY.parent / "shared/reference/incumbent/cdi-8-gpus.yaml"
 

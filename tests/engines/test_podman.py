@@ -4,8 +4,9 @@ import pytest
 
 from tests.harness import REPOSITORY
 from tests.harness.archives import PLAIN_IMAGE
+from tests.harness.engine_requests import Setup, Way, each_way, variable
 from tests.harness.engines import Podman
-from tests.harness.ways import Setup, Way, assert_has_exactly, assert_has_nothing, each_way, variable
+from tests.harness.inspection import assert_has_exactly, assert_has_nothing
 
 HOOKS_DIR = "/etc/containers/test-hooks.d"  # not a default one, since other tests share the machine
 

@@ -5,12 +5,9 @@ import json
 import pytest
 
 from tests.harness.archives import PLAIN_IMAGE
-from tests.harness.engines import Containerd, CrunPodman, Docker, Podman, RootlessCrunPodman, RootlessPodman
-from tests.harness.ways import (
+from tests.harness.engine_requests import (
     Setup,
     Way,
-    assert_has_exactly,
-    assert_has_nothing,
     cdi_annotation,
     cdi_device,
     each_way,
@@ -19,8 +16,9 @@ from tests.harness.ways import (
     named_runtime,
     runc_binary,
     variable,
-    view_of,
 )
+from tests.harness.engines import Containerd, CrunPodman, Docker, Podman, RootlessCrunPodman, RootlessPodman
+from tests.harness.inspection import assert_has_exactly, assert_has_nothing, view_of
 
 CDI_ON_CRUN = Way(Setup(CrunPodman, "4.3", "v1"), cdi_device)
 

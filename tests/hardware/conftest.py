@@ -19,8 +19,8 @@ import yaml
 
 from tests.harness import PATIENCE_SECONDS, images
 from tests.harness.compiler import compile_program
-from tests.harness.entrances import publish_cdi_spec
 from tests.harness.launchers import Launcher, install_launcher
+from tests.harness.ways_in import publish_cdi_spec
 
 GPU_MAJOR, CONTROL_MINOR = 195, 255
 

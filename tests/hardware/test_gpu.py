@@ -6,12 +6,12 @@ import re
 
 import pytest
 
-from tests.harness.entrances import ENTRANCES
+from tests.harness.ways_in import BY_OUR_WAYS
 
 UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f-]{36}")
 GPU_MAJOR = 195
 
-every_entrance = pytest.mark.parametrize("entrance", ENTRANCES)
+every_entrance = pytest.mark.parametrize("entrance", BY_OUR_WAYS)
 
 
 @pytest.fixture

@@ -6,10 +6,11 @@ import yaml
 
 from tests.harness import REPOSITORY
 from tests.harness.archives import CUDA_IMAGE
-from tests.harness.cluster import Pod, wait_for
+from tests.harness.cluster import Pod
 from tests.harness.launchers import CTL
 from tests.harness.machines import Daemon
 from tests.harness.probe import Outcome
+from tests.harness.waiting import wait_for
 
 DRIVER = CTL.with_name("gpu-dra-driver")
 OVERLAY = REPOSITORY / "packaging/kubernetes/dra"

@@ -24,9 +24,11 @@ from tests.harness.archives import CUDA_IMAGE, write_archive
 from tests.harness.engines import Containerd
 from tests.harness.launchers import CTL
 from tests.harness.machines import CONFIG, Daemon
-from tests.harness.needs import lacking
+from tests.harness.metrics import metric
+from tests.harness.prerequisites import lacking
 from tests.harness.probe import Outcome, Probe
 from tests.harness.runtimes import find_program
+from tests.harness.waiting import wait_for
 
 GPU = "nvidia.com/gpu"
 PLUGIN = CTL.with_name("gpu-device-plugin")
@@ -80,15 +82,6 @@ def need_programs():
     if not find_program("openssl"):
         lacking("openssl is not installed")
     Containerd.locate(_CONTAINERD)
-
-
-def wait_for(condition, explain):
-    """The first true value of `condition()`. If none comes, `explain()` words the failure."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (value := condition()):
-        assert time.monotonic() < deadline, explain()
-        time.sleep(0.05)
-    return value
 
 
 def running(*pods):
@@ -157,17 +150,7 @@ class Plugin(Daemon):
 
     def metric(self, name, **labels):
         """The sum of the samples with these labels, of which there must be some."""
-        from prometheus_client.parser import text_string_to_metric_families
-
-        text = self.get("/metrics")
-        values = [
-            sample.value
-            for family in text_string_to_metric_families(text)
-            for sample in family.samples
-            if sample.name == f"gpu_device_plugin_{name}" and labels.items() <= sample.labels.items()
-        ]
-        assert values, text
-        return sum(values)
+        return metric(self.get("/metrics"), f"gpu_device_plugin_{name}", **labels)
 
     def kill(self):
         self.machine.output("sh", "-c", 'kill -KILL "$(cat "$0")"', self._pid_file)

@@ -1,4 +1,4 @@
-"""The few native files that images and tests need."""
+"""Compiles the few programs and libraries that images and tests need."""
 
 import subprocess
 from pathlib import Path

@@ -26,7 +26,7 @@ from tests.harness.archives import CUDA_IMAGE
 from tests.harness.caller import NOBODY
 from tests.harness.images import TRIPLET
 from tests.harness.machines import Daemon
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 from tests.harness.probe import Outcome, Probe
 
 _UNPACKED = REPOSITORY / ".tools/engines"

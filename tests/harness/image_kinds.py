@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.harness.compiler import compile_library
 from tests.harness.images import LIBRARY_DIRECTORY, TRIPLET, copy_image, update_linker_cache
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 from tests.harness.runtimes import find_program
 
 COMPAT_DIRECTORY = "/usr/local/cuda/compat"

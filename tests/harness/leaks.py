@@ -1,10 +1,12 @@
 """What is running and mounted in the sandbox, for telling whether something was left behind."""
 
 import os
-import time
 from pathlib import Path
 
-from tests.harness import PATIENCE_SECONDS, cgroups
+from tests.harness import cgroups
+from tests.harness.waiting import wait_for
+
+eventually = wait_for  # TRANSITIONAL
 
 
 def processes():
@@ -36,17 +38,10 @@ def paths_below(*tops):
     }
 
 
-def eventually(condition, complaint=lambda: "it never came to be so"):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline, complaint()
-        time.sleep(0.01)
-
-
 def assert_no_process_since(before):
-    """A killed process takes a moment to go."""
+    """Check that only the processes in `before` are left. It waits, since a killed one takes a moment to go."""
 
     def left():
         return {pid: command for pid, command in processes().items() if pid not in before}
 
-    eventually(lambda: not left(), lambda: f"still running: {left()}")
+    wait_for(lambda: not left(), lambda: f"still running: {left()}")

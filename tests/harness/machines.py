@@ -8,7 +8,6 @@ each with the cgroup version that it was asked for.
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import yaml
@@ -17,6 +16,7 @@ from tests.harness import PATIENCE_SECONDS, REPOSITORY, cgroups, kernel, sandbox
 from tests.harness.caller import expose_tools
 from tests.harness.launchers import CTL
 from tests.harness.runtimes import SYSTEM_PATH, find_program
+from tests.harness.waiting import wait_for
 
 CONFIG = "/etc/gpu-runtime/config.yaml"
 CDI_SPEC = "/etc/cdi/nvidia.yaml"
@@ -29,6 +29,8 @@ _EMPTIED = (
 
 
 class Machine:
+    """A running machine. `run` and `popen` enter it, and `path` reaches its files from outside."""
+
     def __init__(self, directory, cgroup):
         self.directory, self.cgroup = directory, cgroup
         self.node = None
@@ -148,11 +150,17 @@ class Daemon:
             self._process = machine.popen(
                 *recording_pid, *command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while machine.run(*ready).returncode != 0:
-            alive = self._process.poll() is None and time.monotonic() < deadline
-            assert alive, f"{command[0]} did not start:\n{self.log.read_text()[-4000:]}"
-            time.sleep(0.1)
+
+        def failure():
+            return f"{command[0]} did not start:\n{self.log.read_text()[-4000:]}"
+
+        def is_up():
+            if machine.run(*ready).returncode == 0:
+                return True
+            assert self._process.poll() is None, failure()
+            return False
+
+        wait_for(is_up, failure, interval=0.1)
 
     def stop(self):
         if self._process.poll() is None:

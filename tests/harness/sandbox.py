@@ -223,7 +223,7 @@ def _raise_loopback():
 
 
 def _mount_sys(cgroup, hierarchies):
-    """Mount a /sys of our own. The inherited one shows the host's network interfaces, and cgroups outside our namespace."""
+    """Mount a /sys of our own, since the inherited one shows the host's network interfaces and cgroups."""
     kernel.unmount("/sys")
     kernel.mount("sysfs", "/sys")
     if cgroup == "v1":

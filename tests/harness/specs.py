@@ -1,4 +1,4 @@
-"""Writing requests, and reading an edited spec."""
+"""Writing a request into a bundle's spec, and reading what the product added to it."""
 
 import json
 
@@ -9,10 +9,27 @@ def asking_for(devices, capabilities=None):
     return env if capabilities is None else env | {"NVIDIA_DRIVER_CAPABILITIES": capabilities}
 
 
-def gpu_minors(spec):
+def gpu_minors(spec, node=None):  # TRANSITIONAL: node will be required
     """The minors of the GPUs that the cgroup rules allow, without nvidiactl and nvidia-modeset."""
     rules = spec["linux"].get("resources", {}).get("devices", [])
-    return {rule["minor"] for rule in rules if rule["allow"] and rule.get("major") == 195} - {254, 255}
+    major = node.majors["nvidia"] if node else 195  # TRANSITIONAL
+    return {rule["minor"] for rule in rules if rule["allow"] and rule.get("major") == major} - {254, 255}
+
+
+def privileged(spec):
+    """An edit that gives the container CAP_SYS_ADMIN, which is what the request policy calls privileged."""
+    spec["process"]["capabilities"]["bounding"].append("CAP_SYS_ADMIN")
+
+
+def as_ordinary_user(spec):
+    """An edit that runs the container's process as uid 1000, with no capabilities."""
+    spec["process"]["user"] = {"uid": 1000, "gid": 1000}
+    spec["process"]["capabilities"] = {}
+
+
+def tmpfs(destination):
+    """An entry of `mounts`."""
+    return {"destination": destination, "type": "tmpfs", "source": "tmpfs"}
 
 
 def schema_errors(spec, schema_path):

@@ -6,7 +6,7 @@ from gpu_runtime.config.parse import parse_config
 from gpu_runtime.node import procfs
 from gpu_runtime.request.model import Requirement
 from gpu_runtime.request.requirements import Facts, satisfying_alternative
-from tests.harness.needs import shared_path
+from tests.harness.prerequisites import shared_path
 
 UUID = "GPU-00000000-0000-4000-8000-000000000001"
 

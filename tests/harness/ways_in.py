@@ -1,0 +1,70 @@
+"""The ways in which a container comes to have GPUs: the one list, and how to start a container by each.
+
+    container = run_container(**by_hook(launcher, runtime, "0,1"))
+
+The functions here need no engine: each gives the options of `make_container` that do what an engine would.
+`engine_requests` reaches the same ways through real engines, and `forked_start` with no runtime at all.
+"""
+
+from tests.harness.specs import asking_for
+
+WRAPPER = "wrapper"  # gpu-runtime stands in for runc, and edits the bundle
+PRESTART = "prestart"  # runc calls gpu-runtime-hook, as under `docker run --gpus`
+CDI = "cdi"  # a spec of ours is applied, by the engine or by the wrapper, and its hook finishes the work
+CONTAINER_CLI = "nvidia-container-cli"  # LXC, enroot, Apptainer or `ctr --gpus` calls NVIDIA's command
+CDI_HOOKS = "nvidia-cdi-hook"  # a spec that NVIDIA's toolkit wrote is applied, and calls NVIDIA's hooks
+DEVICE_PLUGIN = "device-plugin"  # the kubelet adds the nodes that the plugin names; the wrapper does the rest
+
+OUR_WAYS = (WRAPPER, PRESTART, CDI)  # those that need neither NVIDIA's names nor Kubernetes
+
+
+def by_wrapper(launcher, runtime, devices, capabilities=None):
+    """WRAPPER."""
+    return {"program": launcher.path, "env": asking_for(devices, capabilities)}
+
+
+def by_hook(launcher, runtime, devices, capabilities=None):
+    """PRESTART."""
+
+    def add_hook(spec):
+        spec["hooks"] = {"prestart": [{"path": str(launcher.hook), "args": ["hook", "prestart"]}]}
+
+    return {"program": runtime.path, "env": asking_for(devices, capabilities), "edit": add_hook}
+
+
+def by_cdi(launcher, runtime, devices, capabilities=None):
+    """CDI, applied by the wrapper. It needs a spec, such as that of `publish_cdi_spec`."""
+    names = ",".join(f"nvidia.com/gpu={name}" for name in devices.split(","))
+    return by_wrapper(launcher, runtime, names, capabilities)
+
+
+def by_container_cli(launcher, runtime, devices, capabilities="compute,utility"):
+    """CONTAINER_CLI, called from a hook that is given the container's pid. It needs `install --replace-nvidia`."""
+    program = launcher.path.with_name(CONTAINER_CLI)
+    flags = " ".join(f"--{capability}" for capability in capabilities.split(","))
+    script = rf"""
+        pid=$(sed -n 's/.*"pid": *\([0-9]*\).*/\1/p')
+        exec {program} configure --device={devices} {flags} --pid="$pid" "$PWD/rootfs"
+    """
+
+    def add_hook(spec):
+        spec["hooks"] = {"prestart": [{"path": "/bin/sh", "args": ["sh", "-ec", script]}]}
+
+    return {"program": runtime.path, "edit": add_hook}
+
+
+BY_OUR_WAYS = (by_wrapper, by_hook, by_cdi)
+
+
+def cdi_spec_path(launcher):
+    """Where the launcher's CDI spec belongs. Tells the launcher to look there, and nowhere else."""
+    launcher.configure({"cdi-spec-dirs": [str(launcher.directory / "cdi")]})
+    return launcher.directory / "cdi/gpus.yaml"
+
+
+def publish_cdi_spec(launcher):
+    """Generate the node's CDI spec at `cdi_spec_path`, and return that path."""
+    path = cdi_spec_path(launcher)
+    result = launcher.ctl("cdi", "generate", "--output", path, "--hook-path", launcher.hook)
+    assert result.returncode == 0, result.stderr
+    return path
