@@ -1,7 +1,8 @@
 """JSON for the start path: the standard library's C parser and encoder, without its `json` package.
 
 Importing `json` compiles regular expressions, which takes longer than parsing any real spec. `json`
-itself is the fallback, and words every error.
+itself words every error. It also stands in where Python lacks the private `_json`, or has changed it; a
+test fails on such a Python, because starts would be slower.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ def _no_constant(name: str) -> None:
 
 
 class _Options:
+    """What the C scanner reads from a json.JSONDecoder."""
+
     strict = True
     object_hook = object_pairs_hook = None
     parse_float = float
@@ -28,17 +31,18 @@ class _Options:
 
 
 def loads(data: bytes) -> Any:
-    """Raises ValueError for anything but one JSON value, of bounded depth."""
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise ValueError("it is UTF-16 text, and must be UTF-8")
+    """Parses one JSON value of bounded depth, or raises ValueError.
+
+    Bytes that are not UTF-8 pass through, since a container's environment may hold any.
+    """
     text = data.decode("utf-8", "surrogateescape").removeprefix("\ufeff").rstrip(_SPACE)
     if not text:
         raise ValueError("it is empty")
     too_deep = ValueError(f"it is nested more than {limits.NESTING} levels deep")
     try:
         value = _parse(text)
-    except RecursionError:
-        raise too_deep from None
+    except RecursionError as error:
+        raise too_deep from error
     level = [value] if isinstance(value, (dict, list)) else []
     for _ in range(limits.NESTING):
         level = [
@@ -61,15 +65,17 @@ def _parse(text: str) -> Any:
         value, end = make_scanner(_Options)(text, start)  # type: ignore[arg-type]
         if end == len(text):
             return value
-    except Exception:
-        pass
+    except (ImportError, TypeError, AttributeError):
+        pass  # This Python has no such scanner.
+    except (ValueError, StopIteration, SystemError):
+        pass  # The text is not JSON. Some Pythons raise SystemError for that until `json` is imported.
     import json
 
     return json.loads(text, parse_constant=_no_constant)
 
 
 def dumps(value: Any) -> bytes:
-    """Compact and ASCII."""
+    """Writes a value as compact JSON in ASCII."""
     try:
         from _json import encode_basestring_ascii, make_encoder
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 else:
 
     class _Value(tuple):
+        """The base of every declared class: a tuple with the methods of a named one."""
+
         __slots__ = ()
 
         def __new__(cls, *values, **named):
@@ -21,9 +23,9 @@ else:
             if missing:
                 defaults = cls._field_defaults
                 try:
-                    values += tuple([named.pop(f) if f in named else defaults[f] for f in missing])
+                    values += tuple([named.pop(key) if key in named else defaults[key] for key in missing])
                 except KeyError as error:
-                    raise TypeError(f"{cls.__name__} needs a value for {error}") from None
+                    raise TypeError(f"{cls.__name__} needs a value for {error}") from error
             if named or len(values) != len(cls._fields):
                 raise TypeError(f"{cls.__name__} has the fields {cls._fields}")
             return tuple.__new__(cls, values)
@@ -42,6 +44,8 @@ else:
             return type(self)(**{**self._asdict(), **changes})
 
     class _Declaration(type):
+        """Turns the body of `class X(NamedTuple)` into a subclass of _Value, with a property for each field."""
+
         def __new__(cls, name, bases, body):
             if not bases:
                 return super().__new__(cls, name, bases, body)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 
 def is_number(text: str) -> bool:
-    """ASCII digits only, and few enough for `int`."""
+    """Whether the text is only ASCII digits, and few enough for `int`."""
     return text.isascii() and text.isdigit() and len(text) <= 18
 
 
 def parse_version(text: str) -> tuple[int, ...] | None:
-    """Comparable by component, with missing ones counting as 0. None if it is no version."""
+    """Gives numbers that compare as versions do, so that 12.0 equals 12, or None if it is no version."""
     parts = text.split(".")
     if not all(is_number(part) for part in parts):
         return None

@@ -1,4 +1,4 @@
-"""Reads one spec file."""
+"""Reads one CDI spec file."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from gpu_runtime.linux.files import read_bytes
 
 
 def read_spec(path: str) -> dict[str, Any]:
-    """Raises ValueError, whatever is wrong."""
+    """Gives the checked spec in a file. Raises ValueError, whatever is wrong."""
     try:
-        data = read_bytes(path, limits.CDI_SPEC_BYTES)
+        text = documents.decode(read_bytes(path, limits.CDI_SPEC_BYTES))
     except OSError as error:
-        raise ValueError(error.strerror or reason(error)) from None
-    # Engines read both kinds of file as YAML, of which JSON is a part.
+        raise ValueError(error.strerror or reason(error)) from error
+    # Engines read both kinds of file as YAML, of which JSON is a part. JSON's own parser is far faster.
     try:
-        document = fastjson.loads(documents.decode(data).encode())
-    except ValueError as error:
+        document = fastjson.loads(text.encode())
+    except ValueError as json_error:
         try:
-            document = documents.load_yaml(data)
+            document = documents.load_yaml(text)
         except ValueError:
             if path.endswith(".json"):
-                raise ValueError(f"it is not valid JSON: {error}") from None
+                raise ValueError(f"it is not valid JSON: {json_error}") from json_error
             raise
     return check_spec(document)

@@ -8,7 +8,6 @@ from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.cdi.edits import from_cdi
 from gpu_runtime.linux import cache, files
-from gpu_runtime.linux.files import list_names
 from gpu_runtime.plan.edits import Edits
 
 TYPE_CHECKING = False
@@ -16,9 +15,13 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_LISTED = 12
+# The key of the cache. Raise it whenever the same file would be parsed differently.
+_CACHE_FORMAT = 2
 
 
 class Definition(NamedTuple):
+    """A CDI device, as one file defines it."""
+
     path: str
     common: dict[str, Any]
     """The edits that come with any device of this file."""
@@ -26,6 +29,8 @@ class Definition(NamedTuple):
 
 
 class Registry(NamedTuple):
+    """All that the spec directories hold."""
+
     directories: tuple[str, ...]
     specs: dict[str, dict[str, Any]]
     """By path."""
@@ -38,21 +43,23 @@ class Registry(NamedTuple):
 
 
 def spec_files(directory: str) -> list[str]:
-    paths = (
-        os.path.join(directory, name) for name in list_names(directory) if name.endswith((".json", ".yaml"))
-    )
-    return [path for path in paths if not os.path.isdir(path)]
+    """Lists the files of a directory that engines take for specs."""
+    paths = [os.path.join(directory, name) for name in files.list_names(directory)]
+    return [path for path in paths if path.endswith((".json", ".yaml")) and not os.path.isdir(path)]
 
 
 def load_registry(directories: tuple[str, ...], state_dir: str = "") -> Registry:
-    """A later directory wins, device by device. With `state_dir`, only files that have changed are parsed."""
+    """Reads every spec in the directories. A later directory wins, device by device.
+
+    With `state_dir`, only the files that have changed are parsed.
+    """
     # /var/run/cdi and /run/cdi are one directory.
-    unique = {os.path.realpath(each): each for each in directories}
+    unique = {os.path.realpath(directory): directory for directory in directories}
     listing = [spec_files(directory) for directory in unique.values()]
-    known = (cache.load(state_dir, "cdi", 1) if state_dir else None) or {}
+    known = (cache.load(state_dir, "cdi", _CACHE_FORMAT) if state_dir else None) or {}
     current = {path: _parsed(path, known.get(path)) for paths in listing for path in paths}
     if state_dir and current != known:
-        cache.store(state_dir, "cdi", 1, current)
+        cache.store(state_dir, "cdi", _CACHE_FORMAT, current)
 
     specs = {path: spec for path, (_, spec, _) in current.items() if spec}
     devices: dict[str, Definition] = {}
@@ -69,13 +76,13 @@ def load_registry(directories: tuple[str, ...], state_dir: str = "") -> Registry
             if len(definitions) == 1:
                 devices[name] = definitions[0]
             else:
-                conflicts[name] = [each.path for each in definitions]
+                conflicts[name] = [definition.path for definition in definitions]
     broken = {path: problem for path, (_, _, problem) in current.items() if problem}
     return Registry(directories, specs, broken, devices, conflicts)
 
 
 def _parsed(path: str, known: tuple[Any, Any, str] | None) -> tuple[Any, Any, str]:
-    """The file's stamp, its spec, and what is wrong with it."""
+    """Gives a file's stamp, its spec, and what is wrong with it, which are `known` if it has not changed."""
     stamp = files.stamp(path)
     if known and known[0] == stamp:
         return known
@@ -103,22 +110,23 @@ def resolve(registry: Registry, names: tuple[str, ...]) -> Edits:
 
 
 def _unresolved(registry: Registry, name: str) -> Refusal:
+    """Says why a name stands for no device."""
     asked = f"the container asks for the CDI device {quoted(name, 200)}"
     kind, equals, _ = name.partition("=")
     if not equals or "/" not in kind:
-        return Refusal(
-            f"{asked}, but such a name has the form vendor.com/class=name. See `gpu-runtime-ctl cdi list`."
-        )
+        cause = f"{asked}, but such a name has the form vendor.com/class=name"
+        return Refusal(cause, cure="See `gpu-runtime-ctl cdi list`.", code="plan.bad-cdi-name")
     if name in registry.conflicts:
-        return Refusal(
-            f"{asked}, which {' and '.join(registry.conflicts[name])} both define. Remove one of them."
-        )
-    siblings = [each.partition("=")[2] for each in registry.devices if each.startswith(kind + "=")]
+        cause = f"{asked}, which {' and '.join(registry.conflicts[name])} both define"
+        return Refusal(cause, cure="Remove one of them.", code="plan.cdi-conflict")
+    siblings = [other.partition("=")[2] for other in registry.devices if other.startswith(kind + "=")]
     if siblings:
-        has = f"that kind has only {', '.join(siblings[:_MOST_LISTED])}{', ...' * (len(siblings) > _MOST_LISTED)}"
+        more = ", ..." if len(siblings) > _MOST_LISTED else ""
+        cause = f"{asked}, but that kind has only {', '.join(siblings[:_MOST_LISTED])}{more}"
     else:
-        has = f"no spec in {' or '.join(registry.directories)} defines that kind"
-    for path, problem in list(registry.broken.items())[:1]:
-        has += f", and {path} cannot be used ({problem})"
+        cause = f"{asked}, but no spec in {' or '.join(registry.directories)} defines that kind"
+    if registry.broken:
+        path, problem = next(iter(registry.broken.items()))
+        cause += f", and {path} cannot be used ({problem})"
     command = "generate" if kind == "nvidia.com/gpu" and not siblings else "list"
-    return Refusal(f"{asked}, but {has}. See `gpu-runtime-ctl cdi {command}`.")
+    return Refusal(cause, cure=f"See `gpu-runtime-ctl cdi {command}`.", code="plan.unknown-cdi-device")

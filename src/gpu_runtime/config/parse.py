@@ -3,87 +3,71 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpu_runtime.base.errors import Refusal, quoted
-from gpu_runtime.config import documents, incumbent
-from gpu_runtime.config.keys import FORMAT_VERSION, KEYS, SECTIONS, nearest
+from gpu_runtime.config import documents, nvidia_toml
+from gpu_runtime.config.keys import FORMAT_VERSION, KEYS
+from gpu_runtime.config.validation import check, table, text
+
+_SECTIONS = sorted({key.partition(".")[0] for key in KEYS if "." in key})
+# `version` and the sections are gone by the time this is used. They are here to be suggested for a typo.
+_VALUES = table(dict.fromkeys([*_SECTIONS, "version"], text) | {key: KEYS[key].validator for key in KEYS})
+_SECTION = table({}, allow_unknown=True)
 
 
 class Parsed(NamedTuple):
-    values: dict[str, object]
+    """What a configuration file sets."""
+
+    values: dict[str, Any]
     """By our key."""
     spelled: dict[str, str]
     """For each of those, the key as the file has it."""
     notes: list[str]
     """What the file sets that has no effect here."""
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The values by their field of Settings."""
+        return {KEYS[key].field: value for key, value in self.values.items()}
 
-def is_incumbent(path: str) -> bool:
+
+def is_nvidia_toml(path: str) -> bool:
     """Whether the name is that of NVIDIA's file, or of a copy such as config.toml.bak."""
     name = os.path.basename(path).lower()
     return ".toml" in name and not name.endswith((".yaml", ".yml"))
 
 
 def parse_config(path: str, data: bytes) -> Parsed:
-    notes: list[str] = []
-    values: dict[str, object] = {}
-    spelled: dict[str, str] = {}
+    """Parses and checks the content of a file, in the format that its name tells."""
     try:
-        found = incumbent.translate(data, notes) if is_incumbent(path) else _own_keys(data)
-        for key, spelling, value in found:
-            if key in values:
-                raise ValueError(f"{key} is set twice; keep one")
-            try:
-                values[key] = KEYS[key][1](value)
-            except ValueError as error:
-                raise ValueError(f"{spelling} must be {error}, but it is {_described(value)}") from None
-            spelled[key] = spelling
+        content = documents.decode_configuration(data)
+        if is_nvidia_toml(path):
+            return Parsed(*nvidia_toml.translate(content))
+        values = check(_by_dotted_key(documents.load_yaml(content)), _VALUES)
+        return Parsed(values, {key: key for key in values}, [])
     except ValueError as error:
-        damage = documents.pasting_damage(data)
-        cause = str(error).rstrip(".") + (f"; {damage}" if damage else "")
         raise Refusal(
-            f"the configuration {path} is not valid: {cause}. "
-            "Correct it, then check it with `gpu-runtime-ctl config`."
-        ) from None
-    return Parsed(values, spelled, notes)
+            f"the configuration {path} is not valid: {str(error).rstrip('.')}",
+            cure="Correct it, then check it with `gpu-runtime-ctl config`.",
+            code="configuration.invalid",
+        ) from error
 
 
-def _described(value: object) -> str:
-    """With its type, since "false" in quotes looks like just what was asked for."""
-    if value is None or value == "":
-        return "empty"
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, str):
-        return f"the text {quoted(value)}"
-    if isinstance(value, (int, float)):
-        return f"the number {value}"
-    return "a section" if isinstance(value, dict) else quoted(str(value))
-
-
-def _own_keys(data: bytes) -> Iterator[tuple[str, str, object]]:
-    document = documents.load_yaml(documents.decode_configuration(data))
+def _by_dotted_key(document: object) -> dict[str, object]:
+    """Checks a document's version, and flattens its sections into keys such as `features.imex`."""
     if document is None:
-        return
+        return {}
     if not isinstance(document, dict):
         raise ValueError("it must hold lines of the form `key: value`, with a space after the colon")
-    version = document.pop("version", FORMAT_VERSION)
-    if str(version) != str(FORMAT_VERSION):
-        raise ValueError(
-            f"it has version {quoted(str(version))}, and this release reads version {FORMAT_VERSION}"
-        )
-    for name, value in document.items():
-        if name not in SECTIONS:
-            entries = {str(name): value}
-        elif value is None or isinstance(value, dict):
-            entries = {f"{name}.{inner}": each for inner, each in (value or {}).items()}
-        else:
-            raise ValueError(f"{name} must be a section, with its keys indented below it")
-        for key, each in entries.items():
-            if key not in KEYS:
-                suggestion = nearest(key, [*KEYS, *sorted(SECTIONS), "version"])
-                hint = f" (did you mean {suggestion}?)" if suggestion else ""
-                raise ValueError(f"there is no key {quoted(key)}{hint}")
-            yield key, key, each
+    version = str(document.pop("version", FORMAT_VERSION))
+    if version != str(FORMAT_VERSION):
+        raise ValueError(f"it has version {quoted(version)}, and this release reads version {FORMAT_VERSION}")
+    values = {str(key): value for key, value in document.items() if key not in _SECTIONS}
+    for section in _SECTIONS:
+        if document.get(section) is not None:
+            for name, value in check(document[section], _SECTION, section).items():
+                if f"{section}.{name}" in values:
+                    raise ValueError(f"{section}.{name} is set twice; keep one")
+                values[f"{section}.{name}"] = value
+    return values

@@ -1,51 +1,69 @@
-"""The settings in force. `keys` names them for users, and `config/config.yaml` explains them."""
+"""The table of settings. Each line gives a field, its type, its key in the file, and its default.
+
+To add a setting, add a line here, and describe it in the sample `config/config.yaml`. The types are those
+of `keys.py`, and say which values the key takes. A dot in a key stands for a section.
+
+Python does not evaluate annotations, so a warm start gets the fields and the defaults without importing
+any library. `keys.py` evaluates them when a file has to be parsed.
+"""
 
 from __future__ import annotations
 
 from gpu_runtime.base.values import NamedTuple
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Annotated
+
+    from gpu_runtime.config import keys
+
 CAPABILITIES = ("compute", "utility", "video", "graphics", "display", "ngx", "compat32")
 
 
 class Settings(NamedTuple):
-    runtimes: tuple[str, ...] = ("runc", "crun")
-    driver_root: str = "/"
-    dev_root: str = ""
-    host_root: str = "/"
-    state_dir: str = ""
-    log_file: str = ""
-    library_dirs: tuple[str, ...] = ()
-    load_kernel_modules: bool = True
-    create_device_nodes: bool = True
-    create_imex_channels: bool = True
-    device_groups: bool = True
-    nvml_timeout: float = 20
-    keep_driver: bool = False
-    keep_driver_dir: str = "/var/lib/gpu-runtime/drivers"
-    linker_cache: str = "ldconfig"
-    ldconfig: str = ""
-    ldconfig_timeout: float = 30
-    cuda_compat: bool = True
-    cdi_spec_dirs: tuple[str, ...] = ("/etc/cdi", "/var/run/cdi")
-    cdi_annotation_prefixes: tuple[str, ...] = ("cdi.k8s.io/",)
-    cdi_allowed_kinds: tuple[str, ...] = ("nvidia.com/gpu",)
+    """The settings in force. `load.py` fills in the empty defaults that depend on the caller or the host."""
 
-    accept_env_when_unprivileged: bool = True
-    accept_volume_mounts: bool = False
-    swarm_variables: tuple[str, ...] = ()
-    allowed_capabilities: tuple[str, ...] = CAPABILITIES
-    grant_all_capabilities: bool = False
-    check_requirements: bool = True
+    runtimes: Annotated[keys.Programs, "runtimes"] = ("runc", "crun")
+    driver_root: Annotated[keys.Path, "driver-root"] = "/"
+    dev_root: Annotated[keys.Path, "dev-root"] = ""
+    host_root: Annotated[keys.Path, "host-root"] = "/"
+    state_dir: Annotated[keys.Path, "state-dir"] = ""
+    log_file: Annotated[keys.PathOrNone, "log-file"] = ""
+    library_dirs: Annotated[keys.Paths, "library-dirs"] = ()
+    load_kernel_modules: Annotated[keys.Switch, "load-kernel-modules"] = True
+    create_device_nodes: Annotated[keys.Switch, "create-device-nodes"] = True
+    create_imex_channels: Annotated[keys.Switch, "create-imex-channels"] = True
+    device_groups: Annotated[keys.Switch, "device-groups"] = True
+    nvml_timeout: Annotated[keys.Seconds, "nvml-timeout"] = 20
+    keep_driver: Annotated[keys.Switch, "keep-driver"] = False
+    keep_driver_dir: Annotated[keys.Path, "keep-driver-dir"] = "/var/lib/gpu-runtime/drivers"
+    linker_cache: Annotated[keys.LinkerCache, "linker-cache"] = "ldconfig"
+    ldconfig: Annotated[keys.Path, "ldconfig"] = ""
+    ldconfig_timeout: Annotated[keys.Seconds, "ldconfig-timeout"] = 30
+    cuda_compat: Annotated[keys.Switch, "cuda-compat"] = True
+    cdi_spec_dirs: Annotated[keys.Paths, "cdi-spec-dirs"] = ("/etc/cdi", "/var/run/cdi")
+    cdi_annotation_prefixes: Annotated[keys.Names, "cdi-annotation-prefixes"] = ("cdi.k8s.io/",)
+    cdi_allowed_kinds: Annotated[keys.Names, "cdi-allowed-kinds"] = ("nvidia.com/gpu",)
 
-    mig_config: str = "allow"
-    mig_monitor: str = "allow"
-    imex: str = "allow"
-    gds: str = "allow"
-    mofed: str = "allow"
-    nvswitch: str = "allow"
-    gdrcopy: str = "allow"
+    accept_env_when_unprivileged: Annotated[keys.Switch, "requests.accept-env-when-unprivileged"] = True
+    accept_volume_mounts: Annotated[keys.Switch, "requests.accept-volume-mounts"] = False
+    swarm_variables: Annotated[keys.Names, "requests.swarm-variables"] = ()
+    allowed_capabilities: Annotated[keys.Capabilities, "requests.allowed-capabilities"] = CAPABILITIES
+    grant_all_capabilities: Annotated[keys.Switch, "requests.grant-all-capabilities"] = False
+    check_requirements: Annotated[keys.Switch, "requests.check-requirements"] = True
 
-    allocation_policy: str = "warn"
-    exempt_namespaces: tuple[str, ...] = ()
-    kubelet_checkpoint: str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
-    kubelet_root_dir: str = "/var/lib/kubelet"
+    # One for each of request.features.FEATURES, named as it is, and one for IMEX.
+    mig_config: Annotated[keys.FeaturePolicy, "features.mig-config"] = "allow"
+    mig_monitor: Annotated[keys.FeaturePolicy, "features.mig-monitor"] = "allow"
+    imex: Annotated[keys.FeaturePolicy, "features.imex"] = "allow"
+    gds: Annotated[keys.FeaturePolicy, "features.gds"] = "allow"
+    mofed: Annotated[keys.FeaturePolicy, "features.mofed"] = "allow"
+    nvswitch: Annotated[keys.FeaturePolicy, "features.nvswitch"] = "allow"
+    gdrcopy: Annotated[keys.FeaturePolicy, "features.gdrcopy"] = "allow"
+
+    allocation_policy: Annotated[keys.AllocationPolicy, "kubernetes.allocation-policy"] = "warn"
+    exempt_namespaces: Annotated[keys.Names, "kubernetes.exempt-namespaces"] = ()
+    kubelet_checkpoint: Annotated[keys.Path, "kubernetes.checkpoint"] = (
+        "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+    )
+    kubelet_root_dir: Annotated[keys.Path, "kubernetes.root-dir"] = "/var/lib/kubelet"

@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 
 import pytest
@@ -44,7 +45,7 @@ def test_an_unlimited_rlimit_keeps_every_digit():
     ("data", "cause"),
     [
         (b" \n", "it is empty"),
-        ("{}".encode("utf-16"), "UTF-16"),
+        ("{}".encode("utf-16"), "line 1 column 1"),
         (b"[NaN]", "NaN is not a JSON value"),
         (b"[-Infinity]", "Infinity is not a JSON value"),
         (b"{} {}", "Extra data"),
@@ -66,6 +67,20 @@ def test_nesting_up_to_the_limit_is_read():
 def test_infinity_is_never_written():
     with pytest.raises(ValueError, match="Out of range"):
         fastjson.dumps(fastjson.loads(b"[1e999]"))
+
+
+def test_this_python_needs_no_fallback():
+    """If it fails, Python has changed the private `_json`, and every start pays for importing `json`."""
+    code = f"import sys; from gpu_runtime.base.fastjson import *; dumps(loads({SPEC})); print(*sys.modules)"
+    assert "json" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+@pytest.mark.parametrize("data", [b'{"a" 1}', b'["a', b"oops"])
+def test_bad_text_is_a_value_error_before_the_json_module_is_imported(data):
+    code = (
+        f"from gpu_runtime.base.fastjson import loads\ntry: loads({data})\nexcept ValueError as e: print(e)"
+    )
+    assert "line 1" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
 def test_it_works_without_the_c_accelerator(monkeypatch):

@@ -3,6 +3,7 @@ import json
 import pytest
 import yaml
 
+from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cdi.registry import load_registry, resolve
 from gpu_runtime.cdi.schema import VERSIONS, check_spec
 
@@ -40,10 +41,12 @@ def test_each_field_needs_the_version_that_brought_it(since, options):
     [
         ([], "cdiVersion is missing"),
         (spec("2.0.0"), "must be one of"),
-        (spec(surprise=1), "no field 'surprise'"),
+        (spec(surprise=1), "no key 'surprise'"),
         (spec(kind="card"), "vendor.com/class"),
         (spec(name="a/b"), "device name"),
         (spec(edits={}), "containerEdits is missing or empty"),
+        (spec(edits={"env": []}), "containerEdits must be at least one edit"),
+        (spec(edits={"intelRdt": {"closID": ".."}}), "plain file name"),
         (spec(edits={"env": ["A"]}), "NAME=value"),
         (spec(edits={"deviceNodes": [{"path": "/dev/a", "permissions": "rx"}]}), "letters of rwm"),
         (spec(edits={"deviceNodes": [{"path": "/dev/a", "major": -1}]}), "whole number"),
@@ -74,7 +77,7 @@ def test_the_later_directory_wins_device_by_device(dirs):
     (dirs[0] / "x.json").write_text(json.dumps(first))
     (dirs[1] / "x.yaml").write_text(yaml.safe_dump(spec()))
 
-    paths = {name: each.path for name, each in load(dirs).devices.items()}
+    paths = {name: device.path for name, device in load(dirs).devices.items()}
 
     assert paths == {
         "example.com/card=a": str(dirs[1] / "x.yaml"),
@@ -103,6 +106,27 @@ def test_a_files_common_edits_come_once_and_first(dirs):
     edits = resolve(load(dirs), ("example.com/card=b", "example.com/card=a"))
 
     assert [f"{name}={value}" for name, value, _ in edits.env] == ["COMMON=1", "B=1", "A=1"]
+
+
+def test_a_mig_device_needs_no_quotes_around_its_name(dirs):
+    (dirs[0] / "x.yaml").write_text(yaml.safe_dump(spec(name="NAME")).replace("NAME", "1:0"))
+    assert list(load(dirs).devices) == ["example.com/card=1:0"]
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("card", "plan.bad-cdi-name"),
+        ("example.com/card=a", "plan.cdi-conflict"),
+        ("example.com/card=b", "plan.unknown-cdi-device"),
+    ],
+)
+def test_a_name_that_stands_for_nothing_is_refused_with_a_code(dirs, name, code):
+    for file in ("x.json", "y.json"):
+        (dirs[0] / file).write_text(json.dumps(spec()))
+    with pytest.raises(Refusal) as caught:
+        resolve(load(dirs), (name,))
+    assert caught.value.code == code
 
 
 def test_the_cache_follows_the_files(dirs, tmp_path):

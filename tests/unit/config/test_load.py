@@ -22,7 +22,7 @@ def places(tmp_path, monkeypatch):
     for path in places.values():
         path.parent.mkdir(parents=True, exist_ok=True)
     monkeypatch.setattr(load, "SYSTEM_CONFIG", str(places["system"]))
-    monkeypatch.setattr(load, "INCUMBENT_CONFIG", str(places["nvidia"]))
+    monkeypatch.setattr(load, "NVIDIA_CONFIG", str(places["nvidia"]))
     monkeypatch.setattr(identity, "is_real_root", lambda: False)
     monkeypatch.delenv(load.VARIABLE, raising=False)
     for name, directory in {"XDG_CONFIG_HOME": "xdg", "HOME": "home", "XDG_RUNTIME_DIR": "run"}.items():
@@ -126,7 +126,15 @@ def test_a_user_who_cannot_use_the_state_directory_gets_their_own(config, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "line", ["", "state-dir: DIR", "state-dir: 'DIR/'  # here\r", "# state-dir: /old\nstate-dir: DIR"]
+    "line",
+    [
+        "",
+        "state-dir: DIR",
+        "state-dir: 'DIR/'  # here\r",
+        "# state-dir: /old\nstate-dir: DIR",
+        "state-dir:\n  DIR",
+        "state-dir: /proc/absent",
+    ],
 )
 def test_an_unchanged_file_is_not_parsed_again(config, tmp_path, monkeypatch, line):
     config.write_text(line.replace("DIR", str(tmp_path / "state")) + "\nruntimes: [crun]\n")
@@ -134,6 +142,25 @@ def test_an_unchanged_file_is_not_parsed_again(config, tmp_path, monkeypatch, li
     monkeypatch.delattr(parse, "parse_config")
     assert load.load_settings(str(config)) == first
     assert first.runtimes == ("crun",)
+
+
+def test_two_configurations_are_cached_side_by_side(tmp_path, monkeypatch):
+    paths = {name: tmp_path / f"{name}.yaml" for name in ("runc", "crun")}
+    for name, path in paths.items():
+        path.write_text(f"runtimes: [{name}]")
+        load.load_settings(str(path))
+    monkeypatch.delattr(parse, "parse_config")
+    assert [load.load_settings(str(path)).runtimes for path in paths.values()] == [("runc",), ("crun",)]
+
+
+def test_a_user_with_no_runtime_directory_has_a_cache_too(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(load, "_is_usable", lambda directory: "/run/gpu-runtime" not in directory)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    config.write_text(f"state-dir: {tmp_path}/state")
+    first = load.load_settings(str(config))
+    monkeypatch.delattr(parse, "parse_config")
+    assert load.load_settings(str(config)) == first
+    assert list((tmp_path / "home/.cache/gpu-runtime").iterdir())
 
 
 def test_an_edit_is_seen_even_with_the_same_size_and_time(config):
@@ -146,7 +173,7 @@ def test_an_edit_is_seen_even_with_the_same_size_and_time(config):
 def test_a_corrupt_cache_is_rebuilt(config, tmp_path):
     config.write_text("runtimes: [crun]")
     first = load.load_settings(str(config))
-    cached = tmp_path / "run/gpu-runtime/settings"
+    [cached] = (tmp_path / "run/gpu-runtime").iterdir()
     cached.write_bytes(b"rubbish")
     assert load.load_settings(str(config)) == first
     assert b"crun" in cached.read_bytes()

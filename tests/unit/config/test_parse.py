@@ -1,4 +1,5 @@
 import codecs
+import re
 
 import pytest
 from hypothesis import given
@@ -68,9 +69,8 @@ def refusal(text, name="config.yaml"):
     return str(caught.value)
 
 
-def test_every_key_has_a_field_and_an_example():
-    assert set(EXAMPLES) == set(KEYS)
-    assert sorted(field for field, _ in KEYS.values()) == sorted(Settings._fields)
+def test_every_key_has_an_example():
+    assert set(EXAMPLES) == set(KEYS), "give each setting a row in EXAMPLES, above"
 
 
 @pytest.mark.parametrize("key", EXAMPLES)
@@ -79,14 +79,13 @@ def test_a_key_sets_its_own_field(tmp_path, key):
     written, value, _ = (state if each == "STATE" else each for each in EXAMPLES[key])
     path = tmp_path / "config.yaml"
     path.write_text("".join(setting(*each) for each in {"state-dir": state, key: written}.items()))
-    field = key.rpartition(".")[2].replace("-", "_")
-    field = field if field in Settings._fields else f"kubelet_{field}"
+    field = KEYS[key].field
     assert getattr(load_settings(str(path)), field) == value != getattr(Settings(), field)
 
 
 @pytest.mark.parametrize("key", EXAMPLES)
 def test_a_wrong_value_is_refused_by_its_key(key):
-    assert f"{key} must be " in refusal(setting(key, EXAMPLES[key][2]))
+    assert re.search(rf"{key}(\[0\])? must be ", refusal(setting(key, EXAMPLES[key][2])))
 
 
 @pytest.mark.parametrize("value", ["", "none", "false", "/dev/null"])

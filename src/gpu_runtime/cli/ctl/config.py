@@ -1,3 +1,5 @@
+"""`gpu-runtime-ctl config`: shows, checks and converts the configuration."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -9,8 +11,8 @@ import yaml
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
 from gpu_runtime.config.keys import FORMAT_VERSION, KEYS
-from gpu_runtime.config.load import INCUMBENT_CONFIG, find_config, read_config, settings_with
-from gpu_runtime.config.parse import Parsed, is_incumbent, parse_config
+from gpu_runtime.config.load import NVIDIA_CONFIG, find_config, read_config, settings_with
+from gpu_runtime.config.parse import Parsed, is_nvidia_toml, parse_config
 
 
 def config(
@@ -20,7 +22,9 @@ def config(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show the settings in force, and where each comes from. Fails if the file is not valid.
+    """Show the settings in force, and their sources.
+
+    Fails if the file is not valid.
 
     \b
     Examples:
@@ -29,22 +33,29 @@ def config(
       gpu-runtime-ctl config --convert > config.yaml
     """
     path = str(file.absolute()) if file else find_config()
-    if convert and not file and not is_incumbent(path):
-        path = INCUMBENT_CONFIG
+    if convert and not file and not is_nvidia_toml(path):
+        path = NVIDIA_CONFIG
         if not Path(path).exists():
             raise Refusal(
-                f"there is no {path} to convert. Name the file: `gpu-runtime-ctl config --convert FILE`."
+                f"there is no {path} to convert",
+                cure="Name the file: `gpu-runtime-ctl config --convert FILE`.",
+                code="configuration.nothing-to-convert",
             )
     parsed = parse_config(path, read_config(path)) if path else Parsed({}, {}, [])
-    if convert:
-        if as_json:
-            print_json(_document(parsed))
-            print_warnings(parsed.notes)
-        else:
-            print(_as_yaml(path, parsed), end="")
-        return
+    if not convert:
+        _show(path, parsed, as_json)
+    elif as_json:
+        print_json(_document(parsed))
+        print_warnings(parsed.notes)
+    else:
+        comments = "\n".join([f"Converted from {path}.", *parsed.notes]).splitlines()
+        print(*(f"# {line}" for line in comments), sep="\n")
+        print(yaml.safe_dump(_document(parsed), sort_keys=False), end="")
 
-    settings = settings_with({KEYS[key][0]: value for key, value in parsed.values.items()})
+
+def _show(path: str, parsed: Parsed, as_json: bool) -> None:
+    """Prints every setting, with its value and where that comes from."""
+    settings = settings_with(parsed.fields)
     entries = {}
     for key, (field, _) in KEYS.items():
         value = getattr(settings, field)
@@ -60,7 +71,7 @@ def config(
     print(f"Configuration: {path or 'none, so the defaults apply'}")
     print_table(
         ("KEY", "VALUE", "FROM"),
-        [(key, _plain(each["value"]), _source(key, each)) for key, each in entries.items()],
+        [(key, _plain(entry["value"]), _source(key, entry)) for key, entry in entries.items()],
     )
     print_warnings(parsed.notes)
 
@@ -72,21 +83,18 @@ def _plain(value: object) -> str:
 
 
 def _source(key: str, entry: dict[str, Any]) -> str:
+    """Names the file that sets a key, with the key's name there if that differs."""
     name = Path(entry["source"]).name
     return name if entry["source"] == "default" or entry["key"] == key else f"{name}: {entry['key']}"
 
 
 def _document(parsed: Parsed) -> dict[str, Any]:
+    """Lays the values out as our file does, in sections and in the order of the table of settings."""
     document: dict[str, Any] = {"version": FORMAT_VERSION}
-    for key in filter(parsed.values.__contains__, KEYS):
-        section, _, name = key.rpartition(".")
-        value = parsed.values[key]
-        (document.setdefault(section, {}) if section else document)[name] = (
-            list(value) if isinstance(value, tuple) else value
-        )
+    for key in KEYS:
+        if key in parsed.values:
+            section, _, name = key.rpartition(".")
+            place = document.setdefault(section, {}) if section else document
+            value = parsed.values[key]
+            place[name] = list(value) if isinstance(value, tuple) else value
     return document
-
-
-def _as_yaml(path: str, parsed: Parsed) -> str:
-    lines = "\n".join([f"Converted from {path}.", *parsed.notes]).splitlines()
-    return "".join(f"# {line}\n" for line in lines) + yaml.safe_dump(_document(parsed), sort_keys=False)

@@ -64,7 +64,7 @@ def test_a_key_without_effect_is_remarked_on(text, words):
         (f'{UNPRIVILEGED} = "false"', f"{UNPRIVILEGED} must be true or false"),
         # Taken as unset, a template's empty variable would lift the restriction.
         (f'{UNPRIVILEGED} = ""', f"{UNPRIVILEGED} must be true or false"),
-        ('supported-driver-capabilities = "cuda"', "supported-driver-capabilities must be"),
+        ('supported-driver-capabilities = "cuda"', r"supported-driver-capabilities\[0\] must be"),
         (CLI + 'root = "driver"', "nvidia-container-cli.root must be an absolute path"),
         ("a = 1\nb = oops", "not TOML: .* line 2"),
         (CLI + CLI, "not TOML"),
