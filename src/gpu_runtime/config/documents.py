@@ -13,6 +13,14 @@ from gpu_runtime.base import limits
 from gpu_runtime.base.errors import quoted
 
 
+class LineError(ValueError):
+    """A fault at a known line of a document, counted from 1."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+        self.line = line
+
+
 def decode(data: bytes) -> str:
     """Reads UTF-8, with or without a byte order mark, and leaves line endings alone. Raises ValueError."""
     try:
@@ -57,7 +65,7 @@ def load_yaml(source: bytes | str) -> Any:
         _check_events(yaml.parse(text, _Loader))
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        raise ValueError(_syntax_problem(error, text)) from error
+        raise _syntax_error(error, text) from error
     except yaml.YAMLError as error:
         raise ValueError(str(error).splitlines()[0]) from error
     except (LookupError, AttributeError, TypeError, OverflowError) as error:
@@ -65,15 +73,17 @@ def load_yaml(source: bytes | str) -> Any:
         raise ValueError("a value does not fit the type that its !! tag names") from error
 
 
-def _syntax_problem(error: yaml.MarkedYAMLError, text: str) -> str:
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
     """Words a parser's error. The line is quoted with escapes, which shows characters that cannot be seen."""
+    lines = [*text.splitlines(), "", ""]
     mark = error.problem_mark or error.context_mark
     line, column = (mark.line, mark.column) if mark else (0, 0)
-    content = "".join(text.splitlines()[line : line + 1])
-    if content.lstrip(" ").startswith("\t") or content[column:].startswith("\t"):
-        return f"line {line + 1}: it has a tab, which YAML does not allow there; use spaces"
+    if lines[line].lstrip(" ").startswith("\t") or lines[line][column:].startswith("\t"):
+        return LineError(line + 1, "it has a tab, which YAML does not allow there; use spaces")
+    if isinstance(error, yaml.scanner.ScannerError) and error.context_mark:
+        line = error.context_mark.line  # The scanner reads on past a missing colon or an open quote.
     problem = ", ".join(filter(None, [error.context, error.problem]))
-    return f"line {line + 1}: {problem}" + (f", in {quoted(content)}" if content else "")
+    return LineError(line + 1, f"{problem}, in {quoted(lines[line])}" if lines[line] else problem)
 
 
 @dataclass
@@ -92,7 +102,7 @@ class _Collection:
         is_key = isinstance(self.start, yaml.MappingStartEvent) and self.children % 2 == 0
         if is_key and isinstance(event, yaml.ScalarEvent):
             if earlier := self.key_lines.get(event.value):
-                raise ValueError(f"line {line}: {event.value} is already set on line {earlier}")
+                raise LineError(line, f"{event.value} is already set on line {earlier}")
             self.key_lines[event.value] = line
         self.children += 1
         self.height = max(self.height, height + 1)
@@ -116,7 +126,7 @@ def _check_events(events: Iterable[Any]) -> None:
         size, length, height = 1, 0, 0
         if isinstance(event, yaml.AliasEvent):
             if any(parent.start.anchor == event.anchor for parent in parents):
-                raise ValueError(f"line {line}: an alias refers to something that contains it")
+                raise LineError(line, "an alias refers to something that contains it")
             size, length, height = anchors.get(event.anchor, (1, 0, 0))
         elif isinstance(event, yaml.ScalarEvent):
             length = len(event.value)
@@ -132,8 +142,8 @@ def _check_events(events: Iterable[Any]) -> None:
         if characters > limits.YAML_CHARACTERS:
             raise _too_much(line, f"{limits.YAML_CHARACTERS} characters")
         if len(parents) + height > limits.NESTING:
-            raise ValueError(f"line {line}: it is nested more than {limits.NESTING} levels deep")
+            raise LineError(line, f"it is nested more than {limits.NESTING} levels deep")
 
 
-def _too_much(line: int, amount: str) -> ValueError:
-    return ValueError(f"line {line}: it holds more than {amount}, with aliases expanded")
+def _too_much(line: int, amount: str) -> LineError:
+    return LineError(line, f"it holds more than {amount}, with aliases expanded")

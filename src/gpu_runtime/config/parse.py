@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.config import documents, nvidia_toml
 from gpu_runtime.config.keys import FORMAT_VERSION, KEYS
-from gpu_runtime.config.validation import check, table, text
+from gpu_runtime.config.validation import check, rule, table
 
 _SECTIONS = sorted({key.partition(".")[0] for key in KEYS if "." in key})
-# `version` and the sections are gone by the time this is used. They are here to be suggested for a typo.
-_VALUES = table(dict.fromkeys([*_SECTIONS, "version"], text) | {key: KEYS[key].validator for key in KEYS})
-_SECTION = table({}, allow_unknown=True)
+_VALUES = table(
+    {
+        # A section's name is left after flattening only if it holds something else than keys.
+        **dict.fromkeys(_SECTIONS, rule("a section, with its keys indented below it", lambda _: False)),
+        "version": str,  # It is checked first. Here it can be suggested for a typo.
+        **{name: key.validator for name, key in KEYS.items()},
+    }
+)
 
 
 class Parsed(NamedTuple):
@@ -44,7 +51,7 @@ def parse_config(path: str, data: bytes) -> Parsed:
         content = documents.decode_configuration(data)
         if is_nvidia_toml(path):
             return Parsed(*nvidia_toml.translate(content))
-        values = check(_by_dotted_key(documents.load_yaml(content)), _VALUES)
+        values = _own_values(documents.load_yaml(content))
         return Parsed(values, {key: key for key in values}, [])
     except ValueError as error:
         raise Refusal(
@@ -54,20 +61,43 @@ def parse_config(path: str, data: bytes) -> Parsed:
         ) from error
 
 
-def _by_dotted_key(document: object) -> dict[str, object]:
-    """Checks a document's version, and flattens its sections into keys such as `features.imex`."""
-    if document is None:
-        return {}
-    if not isinstance(document, dict):
+def valid_part(data: bytes) -> Parsed:
+    """Gives the valid keys of a config.yaml that is refused as a whole, so that doctor can go on.
+
+    If it is not even YAML, they are those above the line at which the parser stopped.
+    """
+    values: dict[str, Any] = {}
+    with contextlib.suppress(ValueError):
+        content = documents.decode_configuration(data)
+        try:
+            document = documents.load_yaml(content)
+        except documents.LineError as error:
+            document = documents.load_yaml("\n".join(content.split("\n")[: error.line - 1]))
+        for key, value in _by_dotted_key(document):
+            with contextlib.suppress(KeyError, ValueError):
+                values[key] = check(value, KEYS[key].validator)
+    return Parsed(values, {key: key for key in values}, [])
+
+
+def _own_values(document: object) -> dict[str, Any]:
+    """Checks a document of our own format, and gives its values by dotted key."""
+    if document is not None and not isinstance(document, dict):
         raise ValueError("it must hold lines of the form `key: value`, with a space after the colon")
-    version = str(document.pop("version", FORMAT_VERSION))
+    values = {}
+    for key, value in _by_dotted_key(document):
+        if key in values:
+            raise ValueError(f"{key} is set twice; keep one")
+        values[key] = value
+    version = str(values.pop("version", FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
         raise ValueError(f"it has version {quoted(version)}, and this release reads version {FORMAT_VERSION}")
-    values = {str(key): value for key, value in document.items() if key not in _SECTIONS}
-    for section in _SECTIONS:
-        if document.get(section) is not None:
-            for name, value in check(document[section], _SECTION, section).items():
-                if f"{section}.{name}" in values:
-                    raise ValueError(f"{section}.{name} is set twice; keep one")
-                values[f"{section}.{name}"] = value
-    return values
+    return dict(check(values, _VALUES))
+
+
+def _by_dotted_key(document: object) -> Iterator[tuple[str, object]]:
+    """Flattens a document's sections into keys such as `features.imex`."""
+    for name, value in document.items() if isinstance(document, dict) else ():
+        if name in _SECTIONS and (value is None or isinstance(value, dict)):
+            yield from ((f"{name}.{key}", inner) for key, inner in (value or {}).items())
+        else:
+            yield str(name), value

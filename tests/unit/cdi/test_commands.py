@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import time
 
 import jsonschema
 import pytest
@@ -11,11 +10,11 @@ import yaml
 from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT7
 
-from tests.harness import PATIENCE_SECONDS, REPOSITORY
 from tests.harness.launchers import CTL
+from tests.harness.prerequisites import shared_path
+from tests.harness.waiting import wait_for
 
 pytestmark = [pytest.mark.private, pytest.mark.node("h100-mig")]
-SCHEMAS = REPOSITORY.parent / "shared/schemas/cdi"
 
 
 @pytest.fixture
@@ -47,11 +46,10 @@ def test_the_spec_has_every_name_one_hook_and_the_version_that_every_engine_read
     assert json.loads(cdi("generate", "--format", "json").stdout) == spec
 
 
-@pytest.mark.skipif(not SCHEMAS.is_dir(), reason="the CDI schema is not here")
 @pytest.mark.parametrize("version", ["0.5.0", "1.0.0"])
 def test_the_spec_validates_against_the_cdi_schema(cdi, version):
-    schemas = {each.name: json.loads(each.read_text()) for each in SCHEMAS.glob("*.json")}
-    registry = Registry().with_resources((name, Resource(each, DRAFT7)) for name, each in schemas.items())
+    schemas = {file.name: json.loads(file.read_text()) for file in shared_path("schemas/cdi").glob("*.json")}
+    registry = Registry().with_resources((name, Resource(schema, DRAFT7)) for name, schema in schemas.items())
     spec = yaml.safe_load(cdi("generate", "--cdi-version", version).stdout)
 
     assert list(jsonschema.Draft7Validator(schemas["schema.json"], registry=registry).iter_errors(spec)) == []
@@ -64,9 +62,17 @@ def test_the_spec_validates_against_the_cdi_schema(cdi, version):
             lambda node: (node.install_driver("555.42.02"), node.load_driver("555.42.02")),
             "555.42.02 is loaded",
         ),
-        (lambda node: node.load_driver(node.driver_version, new_majors=True), "is now"),
-        (lambda node: node.set_mig(1, ["7g.80gb"]), "no longer exists"),
-        (lambda node: node.set_mig(0, ["7g.80gb"]), "lacks MIG device 0:0"),
+        pytest.param(
+            lambda node: node.load_driver(node.driver_version, new_majors=True),
+            "is now",
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
+            lambda node: node.set_mig(1, ["7g.80gb"]), "no longer exists", marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            lambda node: node.set_mig(0, ["7g.80gb"]), "lacks MIG device 0:0", marks=pytest.mark.exhaustive
+        ),
         (lambda node: node.load_driver(None), "no NVIDIA driver"),
     ],
 )
@@ -92,13 +98,6 @@ def test_generate_does_not_write_beside_a_spec_that_it_would_cancel(cdi, path):
     assert list(path.parent.iterdir()) == [path]
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def test_watch_follows_a_late_driver_an_upgrade_mig_and_an_unload(cdi, node, path):
     node.load_driver(None)
     env = os.environ | {"GPU_RUNTIME_CONFIG": str(node.config)}
@@ -121,20 +120,20 @@ def test_watch_follows_a_late_driver_an_upgrade_mig_and_an_unload(cdi, node, pat
             assert not path.exists()
 
             node.load_driver("550.163.01")
-            eventually(lambda: holds("libcuda.so.550.163.01"))
+            wait_for(lambda: holds("libcuda.so.550.163.01"))
 
             node.install_driver("555.42.02")
             node.load_driver("555.42.02")
-            eventually(lambda: holds("libcuda.so.555.42.02"))
+            wait_for(lambda: holds("libcuda.so.555.42.02"))
 
             node.set_mig(0, ["3g.40gb", "3g.40gb"])
-            eventually(lambda: holds(node.gpus[0].mig_devices[1].uuid))
+            wait_for(lambda: holds(node.gpus[0].mig_devices[1].uuid))
             assert cdi("validate").returncode == 0
 
             path.unlink()
-            eventually(lambda: holds("0:1"))
+            wait_for(lambda: holds("0:1"))
             node.load_driver(None)
-            eventually(lambda: not path.exists())
+            wait_for(lambda: not path.exists())
         finally:
             watcher.terminate()
     assert watcher.returncode == 0

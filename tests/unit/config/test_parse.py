@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.keys import KEYS
 from gpu_runtime.config.load import load_settings
-from gpu_runtime.config.parse import parse_config
+from gpu_runtime.config.parse import parse_config, valid_part
 from gpu_runtime.config.settings import Settings
 from tests.unit.properties import mutations, seeded
 
@@ -134,6 +134,15 @@ def test_an_unknown_key_suggests_the_nearest(typed, meant):
 )
 def test_a_refusal_names_the_cause(text, cause):
     assert cause in refusal(text)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    ["zzz: 1", "ldconfig: 1", "features: 1", "version: 2", "\ta: 1", "a 1\nb: 2", "a: 'b", "driver-root: /b"],
+)
+def test_the_valid_keys_of_a_refused_file_can_still_be_had(mistake):
+    refusal(YAML + mistake)
+    assert valid_part((YAML + mistake).encode()).values == VALUES
 
 
 SAVED = {
