@@ -45,7 +45,7 @@ def let_an_hour_pass(launcher):
 
 
 def nvml_children():
-    return [pid for pid, command in leaks.processes().items() if "nvml_child" in command]
+    return [pid for pid, command in leaks.processes().items() if "nvml.child" in command]
 
 
 def at_once(attempt, requests):
@@ -131,7 +131,7 @@ def test_a_mig_request_leaves_other_gpus_alone(node, witnessed, attempt):
     assert f"GPU 1 at {node.gpus[1].bus_id} has failed" in attempt("1:0")
 
 
-@pytest.mark.parametrize(("fault", "words"), [("lost", "GPU is lost"), ("crash", "NVML crashed")])
+@pytest.mark.parametrize(("fault", "words"), [("lost", "GPU is lost"), ("crash", "NVML crashed (SIGSEGV)")])
 def test_nvml_that_does_not_start_is_named_and_tried_again(node, attempt, fault, words):
     node.set_fault(None, fault)
     assert words in attempt("0")
@@ -176,7 +176,7 @@ def test_nor_do_they_queue_when_the_hang_cannot_be_recorded(node, witnessed, att
         finally:
             node.set_fault(None, None)
             kernel.unmount(witnessed.state_dir)
-    assert sum("NVML crashed" in run.result() for run in runs) == 1
+    assert sum("killed by SIGKILL" in run.result() for run in runs) == 1
 
 
 def test_whole_gpus_start_from_the_cache_while_nvml_hangs_for_mig(node, witnessed, attempt):

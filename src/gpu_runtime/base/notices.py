@@ -1,5 +1,6 @@
 """Warnings about conditions that last."""
 
+# TRANSITIONAL: this file. Use service.process.Notices.
 from __future__ import annotations
 
 from collections.abc import Iterable

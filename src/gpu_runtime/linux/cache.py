@@ -1,4 +1,7 @@
-"""Small caches on disk. Only ever a speed-up: every failure is a miss."""
+"""Small caches on disk. They are only ever a speed-up, so every failure is a miss.
+
+Whoever stores tuples puts their `_fields` in the key, so that a change of shape is a miss too.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# Raise the number whenever the shape of anything cached changes.
-_HEADER = f"gpu-runtime cache 2 {__version__} {sys.hexversion:x}\n".encode()
+DISABLED = ""
+"""In place of a directory: nothing is read or written."""
+
+_HEADER = f"gpu-runtime cache {__version__} {sys.hexversion:x}\n".encode()
 _MAX_BYTES = 1 << 24
 
 
@@ -25,7 +30,9 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def open_state_dir(directory: str, *, create: bool = False) -> int:
-    """OSError unless it is ours alone to write to."""
+    """Opens the directory, or raises OSError unless it is ours alone to write to."""
+    if directory == DISABLED:
+        raise FileNotFoundError("the caches are disabled")
     if create:
         os.makedirs(directory, 0o755, exist_ok=True)
     fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
@@ -36,7 +43,7 @@ def open_state_dir(directory: str, *, create: bool = False) -> int:
 
 
 def load(directory: str, name: str, key: object) -> Any:
-    """What was stored under an equal key, or None."""
+    """Gives what was stored as `name` under an equal key, or None."""
     held = []
     try:
         held.append(open_state_dir(directory))
@@ -58,7 +65,7 @@ def load(directory: str, name: str, key: object) -> Any:
 
 
 def store(directory: str, name: str, key: object, value: object) -> None:
-    """Key and value hold only built-in types."""
+    """Replaces the entry `name`, if it can. Key and value hold only built-in types."""
     body = marshal.dumps((key, value))  # type: ignore[arg-type]
     try:
         fd = open_state_dir(directory, create=True)
@@ -80,7 +87,7 @@ def store(directory: str, name: str, key: object, value: object) -> None:
 
 
 def is_recent(directory: str, name: str, seconds: float) -> bool:
-    """Whether it was stored within that time of now. The clock may since have been set either way."""
+    """Whether an entry was stored within that time of now. The clock may since have been set either way."""
     status = files.status_of(os.path.join(directory, name))
     return status is not None and abs(time.time() - status.st_mtime) < seconds
 

@@ -11,7 +11,7 @@ _unreaped: list[int] = []
 
 
 def read_some(fd: int, deadline: float | None) -> bytes:
-    """Empty at the end of the stream. Raises TimeoutError at `deadline`, a `time.monotonic` value."""
+    """Reads what has arrived, or b"" at the end. Raises TimeoutError at `deadline`, a `time.monotonic` value."""
     poller = select.poll()
     poller.register(fd, select.POLLIN)
     if not poller.poll(None if deadline is None else max(0, deadline - time.monotonic()) * 1000):
@@ -19,19 +19,22 @@ def read_some(fd: int, deadline: float | None) -> bytes:
     return os.read(fd, 1 << 18)
 
 
-def end_child(pid: int) -> None:
-    """Kills it, and waits for it only briefly."""
+def end_child(pid: int) -> int | None:
+    """Kills a child, and waits for it only briefly. Gives its exit status or its negated signal, if known."""
     pause = 0.0002
     try:
         os.kill(pid, _SIGKILL)
-        while os.waitpid(pid, os.WNOHANG)[0] == 0:
+        while True:
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                return os.waitstatus_to_exitcode(status)
             if pause >= 1:
                 _unreaped.append(pid)
-                return
+                return None
             time.sleep(pause)
             pause *= 1.5
     except (ChildProcessError, ProcessLookupError):
-        pass  # our caller left SIGCHLD ignored, so the kernel has reaped it
+        return None  # our caller left SIGCHLD ignored, so the kernel has reaped it
 
 
 def any_stuck() -> bool:
@@ -41,7 +44,10 @@ def any_stuck() -> bool:
 
 
 def spawn(command: list[str]) -> tuple[int, int]:
-    """Its pid and its stdout. It inherits nothing: our descriptors are the container's and the engine's."""
+    """Starts a child, and gives its pid and its stdout.
+
+    It inherits nothing, because our descriptors are the container's and the engine's.
+    """
     reader, writer = os.pipe()
     actions: list[tuple[int | str, ...]] = [
         (os.POSIX_SPAWN_DUP2, writer, 1),
@@ -64,7 +70,7 @@ def spawn(command: list[str]) -> tuple[int, int]:
 
 
 def close_all_but(*keep: int) -> None:
-    """For a forked child."""
+    """Closes every other descriptor, in a child that was forked and will not exec."""
     start = 0
     for fd in sorted(keep):
         if start < fd:

@@ -12,7 +12,7 @@ _KERNEL_GROUP = 1
 
 
 def listen(on_event: Callable[[Mapping[str, str]], None], on_failure: Callable[[Exception], None]) -> None:
-    """From a thread that lasts as long as the process. Events can be lost, so callers must poll as well."""
+    """Calls `on_event` from a thread of its own. Events can be lost, so callers must poll as well."""
 
     def receive() -> None:
         try:

@@ -1,22 +1,31 @@
-"""Device nodes. The kernel says which numbers they have, whether or not the host has made them yet."""
+"""Reads the driver's device nodes, and makes those that are missing.
+
+The driver makes most of them only on first use. The kernel says which numbers they have either way.
+"""
 
 from __future__ import annotations
 
 import os
 import stat
 
+from gpu_runtime.base.errors import reason
+from gpu_runtime.linux import files, identity
 from gpu_runtime.base.versions import is_number
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.files import list_names, read_text, status_of, under
 from gpu_runtime.node import procfs
-from gpu_runtime.node.model import DeviceNode, Devices, Gpu, gpu_path, imex_path, mig_capabilities
+from gpu_runtime.node.model import DeviceNode, Devices, Gpu, ProcfsGpu, gpu_path, imex_path, mig_capabilities
 from gpu_runtime.request.features import FEATURES, MIG_FEATURES
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 CONTROL = "/dev/nvidiactl"
 MODESET = "/dev/nvidia-modeset"
 UVM = ("/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 
-_USUAL_GPU_MAJOR = 195
+_CONTROL_MINOR, _MODESET_MINOR = 255, 254
 
 
 def _number(fields: dict[str, str], name: str, default: int) -> int:
@@ -24,6 +33,7 @@ def _number(fields: dict[str, str], name: str, default: int) -> int:
 
 
 def existing_node(dev_root: str, path: str) -> DeviceNode | None:
+    """Describes the character device at `path`, with whatever numbers it has, if there is one."""
     source = under(dev_root, path)
     status = status_of(source)
     if status is None or not stat.S_ISCHR(status.st_mode):
@@ -34,12 +44,13 @@ def existing_node(dev_root: str, path: str) -> DeviceNode | None:
 
 def read_devices(
     settings: Settings,
-    gpus: tuple[Gpu, ...],
+    gpus: Sequence[Gpu | ProcfsGpu],
     *,
     drm: bool,
     features: frozenset[str],
     imex_channels: tuple[int, ...],
 ) -> Devices:
+    """Reads the control nodes, and the nodes of `gpus` and `features`. `drm` adds those for graphics."""
     host, dev_root = settings.host_root, settings.dev_root
     majors = procfs.majors(host)
     params = procfs.read_fields(host, "params")
@@ -58,16 +69,16 @@ def read_devices(
         nodes[path] = node
         return path
 
-    gpu_major = majors.get("nvidia") or majors.get("nvidia-frontend") or _USUAL_GPU_MAJOR
-    add(CONTROL, gpu_major, 255)
+    gpu_major = procfs.gpu_major(majors)
+    add(CONTROL, gpu_major, _CONTROL_MINOR)
     for gpu in gpus:
-        if gpu.minor >= 0:
+        if gpu.minor is not None and gpu.minor >= 0:
             add(gpu_path(gpu), gpu_major, gpu.minor)
     if "nvidia-uvm" in majors:
         for minor, path in enumerate(UVM):
             add(path, majors["nvidia-uvm"], minor, (0o666, 0, 0))
     if drm and ("nvidia-modeset" in majors or "nvidia_modeset" in procfs.loaded_modules(host)):
-        add(MODESET, gpu_major, 254)
+        add(MODESET, gpu_major, _MODESET_MINOR)
     if "nvidia-caps-imex-channels" in majors:
         for channel in imex_channels:
             add(imex_path(channel), majors["nvidia-caps-imex-channels"], channel)
@@ -92,14 +103,18 @@ def read_devices(
     return Devices(nodes, drm_paths, capabilities, feature_paths)
 
 
-def _capabilities(host: str, gpus: tuple[Gpu, ...], features: frozenset[str]) -> dict[str, tuple[int, int]]:
-    """Minor and mode, by name."""
+def _capabilities(
+    host: str, gpus: Sequence[Gpu | ProcfsGpu], features: frozenset[str]
+) -> dict[str, tuple[int, int]]:
+    """Gives the minor and the mode of each MIG capability node, by the driver's name for it."""
     found = {}
-    names = [name for gpu in gpus for mig in gpu.mig_devices for name in mig_capabilities(gpu, mig)]
+    described = [gpu for gpu in gpus if isinstance(gpu, Gpu)]
+    names = [name for gpu in described for mig in gpu.mig_devices for name in mig_capabilities(gpu, mig)]
     if features & MIG_FEATURES:
         names += ["config", "monitor"]
-        # A manager must reach the instances that are made after it starts.
-        prefixes = tuple(f"gpu{gpu.minor}/" for gpu in gpus if gpu.mig_capable)
+        # A manager must reach the instances that are made after it starts. procfs does not tell which
+        # GPUs can have any.
+        prefixes = tuple(f"gpu{gpu.minor}/" for gpu in gpus if isinstance(gpu, ProcfsGpu) or gpu.mig_capable)
         found = {
             name: (minor, 0o444)
             for name, minor in procfs.mig_minors(host).items()
@@ -112,7 +127,7 @@ def _capabilities(host: str, gpus: tuple[Gpu, ...], features: frozenset[str]) ->
     return found
 
 
-def _drm_nodes(settings: Settings, gpu: Gpu) -> list[DeviceNode]:
+def _drm_nodes(settings: Settings, gpu: Gpu | ProcfsGpu) -> list[DeviceNode]:
     directory = procfs.pci_path(settings.host_root, gpu.bus_id) + "/drm"
     found = []
     for name in list_names(directory):
@@ -136,3 +151,50 @@ def _feature_nodes(dev_root: str, feature: str) -> list[DeviceNode]:
         for name in list_names(under(dev_root, directory))
         if name.startswith(prefix) and (node := existing_node(dev_root, f"{directory}/{name}"))
     ]
+
+
+def may_create_nodes(settings: Settings) -> bool:
+    """Whether this process can make nodes, and both our settings and the driver's allow it."""
+    if not settings.create_device_nodes or not identity.is_real_root():
+        return False
+    # With this parameter the operator tells all of NVIDIA's software to leave /dev alone.
+    return procfs.read_fields(settings.host_root, "params").get("ModifyDeviceFiles") != "0"
+
+
+def create_nodes(settings: Settings, nodes: list[DeviceNode], warnings: list[str]) -> None:
+    """Makes the missing nodes, and for each node the /dev/char link by which runc names it to systemd."""
+    links = under(settings.host_root, "/dev/char")
+    pending = [
+        node for node in nodes if not node.exists or not os.path.exists(f"{links}/{node.major}:{node.minor}")
+    ]
+    if not pending or not may_create_nodes(settings):
+        return
+    for node in pending:
+        try:
+            if not node.exists:
+                make_node(node)
+            make_char_link(node, links)
+        except OSError as error:
+            warnings.append(f"cannot create {node.source} or its link in /dev/char: {reason(error)}")
+
+
+def make_char_link(node: DeviceNode, directory: str) -> None:
+    """Links MAJOR:MINOR in `directory` to the node, as udev does for devices that it knows of."""
+    os.makedirs(directory, 0o755, exist_ok=True)
+    target = os.path.relpath(node.source, os.path.realpath(directory))
+    files.replace_link(f"{directory}/{node.major}:{node.minor}", target)
+
+
+def make_node(node: DeviceNode) -> None:
+    """Makes the node atomically, in place of one that may have the wrong numbers."""
+    directory = os.path.dirname(node.source)
+    os.makedirs(directory, 0o755, exist_ok=True)
+    temporary = os.path.join(directory, files.temporary_name())
+    os.mknod(temporary, stat.S_IFCHR | 0o600, os.makedev(node.major, node.minor))
+    try:
+        os.chown(temporary, node.uid, node.gid)
+        os.chmod(temporary, node.mode)
+        os.rename(temporary, node.source)
+    except OSError:
+        files.discard(temporary)
+        raise

@@ -1,15 +1,11 @@
-"""Puts a Node together."""
+"""Loads the Node: the one way in to this package for a start, a command or a service."""
 
 from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.linux.files import under
-from gpu_runtime.node import host, procfs
-from gpu_runtime.node.devices import read_devices
-from gpu_runtime.node.driver.services import find_services
-from gpu_runtime.node.inventory import load_driver, load_gpus
+from gpu_runtime.node import platforms
 from gpu_runtime.node.model import Node
 from gpu_runtime.request.model import DeviceId, Request
 
@@ -22,7 +18,7 @@ class Scope(NamedTuple):
     mig: bool = False
     drm: bool = False
     modules: tuple[str, ...] = ()
-    """Of nvidia-uvm and nvidia-modeset."""
+    """The kernel modules that are needed, out of nvidia-uvm and nvidia-modeset."""
     features: frozenset[str] = frozenset()
     imex_channels: tuple[int, ...] = ()
 
@@ -55,53 +51,18 @@ def scope_of(request: Request) -> Scope:
 def load_node(
     settings: Settings, scope: Scope, warnings: list[str], *, change_host: bool = False, fresh: bool = False
 ) -> Node:
-    """With `change_host`, loads the modules that are missing. With `fresh`, asks NVML whatever the cache says."""
-    version = _loaded_version(settings, change_host)
+    """Finds the driver, the GPUs and their device nodes, as far as `scope` needs them.
+
+    With `change_host`, it loads the modules that are missing. With `fresh`, it asks NVML whatever the
+    cache says. To leave the caches out altogether, pass `cache.without_caches(settings)`.
+    """
+    platform = platforms.choose_platform(settings)
+    if platform.build_node is None:
+        raise platforms.refusal_of(platform)
     try:
-        driver = load_driver(settings, version)
-        cuda, gpus = load_gpus(settings, driver, scope.names, mig=scope.mig, fresh=fresh)
-        if not gpus:
-            raise Refusal(
-                f"the NVIDIA driver {version} is loaded, but NVML finds no GPU. Look for NVRM lines in `dmesg`."
-            )
+        return platform.build_node(settings, scope, warnings, change_host, fresh)
     except Refusal as refusal:
-        from gpu_runtime.node.absent import unsupported_platform
-
-        raise unsupported_platform(settings) or refusal from None
-    majors = procfs.majors(settings.host_root)
-    for module in scope.modules:
-        if module not in majors and module.replace("-", "_") not in procfs.loaded_modules(settings.host_root):
-            problem = (
-                host.load_module(settings, module) if change_host else "a real start would try to load it"
-            )
-            if problem and change_host and module == "nvidia-uvm":
-                raise Refusal(
-                    f"CUDA needs the kernel module {module}, which is not loaded: {problem}. "
-                    f"Load it with `sudo modprobe {module}`."
-                )
-            if problem:
-                warnings.append(
-                    f"the kernel module {module} is not loaded, so its nodes are left out: {problem}."
-                )
-    devices = read_devices(
-        settings, gpus, drm=scope.drm, features=scope.features, imex_channels=scope.imex_channels
-    )
-    services = find_services(settings, scope.features)
-    return Node(driver, cuda, gpus, devices, services, under(settings.host_root, procfs.PROC_DIR))
-
-
-def _loaded_version(settings: Settings, change_host: bool) -> str:
-    version = procfs.driver_version(settings.host_root)
-    if version is not None:
-        return version
-    from gpu_runtime.node.absent import no_driver, unsupported_platform
-
-    if refusal := unsupported_platform(settings):
-        raise refusal
-    problem = ""
-    if change_host and procfs.pci_gpus(settings.host_root):
-        problem = host.load_module(settings, "nvidia")
-    version = procfs.driver_version(settings.host_root)
-    if version is None:
-        raise no_driver(settings, problem)
-    return version
+        # Tegra has a module called nvidia too, so it can pass for another platform until something fails.
+        if refusal.step == "node" and (unsupported := platforms.unsupported_platform(settings)):
+            raise unsupported from refusal
+        raise

@@ -1,9 +1,51 @@
+"""The values that describe a host: its GPUs, the driver's files and the device nodes."""
+
 from __future__ import annotations
 
 from gpu_runtime.base.values import NamedTuple
 
 
+class Brand(NamedTuple):
+    """How NVIDIA's programs spell one of NVML's brands."""
+
+    container_cli: str
+    """In `nvidia-container-cli info`."""
+    dra: str
+    """In a ResourceSlice."""
+
+
+# By the spelling of NVIDIA_REQUIRE_*, which `Gpu.brand` has. The order is that of nvmlBrandType_t.
+BRANDS = {
+    "unknown": Brand("Unknown", "Unknown"),
+    "quadro": Brand("Quadro", "Quadro"),
+    "tesla": Brand("Tesla", "Tesla"),
+    "nvs": Brand("NVS", "NVS"),
+    "grid": Brand("GRID", "Grid"),
+    "geforce": Brand("GeForce", "GeForce"),
+    "titan": Brand("TITAN", "Titan"),
+    "vapps": Brand("vApps", "NvidiaVApps"),
+    "vpc": Brand("vPC", "NvidiaVPC"),
+    "vcs": Brand("vCS", "NvidiaVCS"),
+    "vws": Brand("vWS", "NvidiaVWS"),
+    "cloudgaming": Brand("CloudGaming", "NvidiaCloudGaming"),
+    "quadrortx": Brand("QuadroRTX", "QuadroRTX"),
+    "nvidiartx": Brand("NvidiaRTX", "NvidiaRTX"),
+    "nvidia": Brand("Nvidia", "Nvidia"),
+    "geforcertx": Brand("GeForceRTX", "GeForceRTX"),
+    "titanrtx": Brand("TitanRTX", "TitanRTX"),
+}
+# CUDA's forward-compatibility libraries fail on these, with error 804.
+CONSUMER_BRANDS = ("geforce", "geforcertx", "titan", "titanrtx", "nvs")
+
+
+def is_consumer_model(model: str) -> bool:
+    """Whether a name such as "NVIDIA GeForce RTX 3050" has a consumer brand in it. procfs has only the name."""
+    return any(word in CONSUMER_BRANDS for word in model.lower().split())
+
+
 class MigDevice(NamedTuple):
+    """One compute instance of one GPU instance."""
+
     index: int  # type: ignore[assignment]
     """In NVML's order on its GPU. Not the GPU-instance id."""
     uuid: str
@@ -14,15 +56,18 @@ class MigDevice(NamedTuple):
 
 
 class Gpu(NamedTuple):
+    """A GPU as NVML describes it."""
+
     index: int  # type: ignore[assignment]
     """NVML's, which requests use."""
     minor: int
-    """Names /dev/nvidia<minor>. It need not equal the index."""
+    """Names /dev/nvidia<minor>. It need not equal the index, and is -1 if a failed GPU does not tell it."""
     uuid: str
     bus_id: str
     """As procfs and sysfs spell it: 0000:3b:00.0."""
     name: str
     brand: str = "unknown"
+    """A key of BRANDS."""
     compute_capability: str = "0.0"
     memory: int = 0
     numa_node: int | None = None
@@ -31,6 +76,28 @@ class Gpu(NamedTuple):
     fault: str = ""
     """Why NVML could not describe it; empty if it is healthy."""
     mig_devices: tuple[MigDevice, ...] = ()
+
+
+class ProcfsGpu(NamedTuple):
+    """A GPU known only from procfs. It has no index, which only NVML can tell."""
+
+    bus_id: str
+    model: str
+    uuid: str | None
+    """None until the driver has read it from the GPU."""
+    minor: int | None
+    """None while the driver cannot wake the GPU."""
+    excluded: bool
+    """The driver was told to leave it alone."""
+
+
+class GpuReport(NamedTuple):
+    """What NVML says of some GPUs. One that it cannot describe has a `fault`."""
+
+    cuda_version: str
+    gpus: tuple[Gpu, ...]
+    not_asked: frozenset[int] = frozenset()
+    """The indices of those whose fault is not their own: NVML gave out before it came to them."""
 
 
 class Accelerator(NamedTuple):
@@ -65,7 +132,10 @@ def accelerators_of(gpus: tuple[Gpu, ...] | list[Gpu]) -> list[Accelerator]:
 
 
 class Library(NamedTuple):
+    """One of the driver's shared libraries."""
+
     source: str
+    """Its path on the host."""
     name: str
     bits: int
     soname: str
@@ -74,10 +144,14 @@ class Library(NamedTuple):
     needs: tuple[str, ...]
     """The names of the driver's libraries that it depends on."""
     capabilities: tuple[str, ...]
-    """Any of these brings it. Empty: every GPU container gets it."""
+    """Any of these brings it. If there are none, every GPU container gets it, unless it is `only_if_needed`."""
+    only_if_needed: bool = False
+    """It comes only with a library that depends on it."""
 
 
 class DriverFile(NamedTuple):
+    """Anything of the driver's that is not a library."""
+
     kind: str
     """program, firmware, data, directory, socket, or pipes for the directory that MPS listens in."""
     source: str
@@ -86,16 +160,23 @@ class DriverFile(NamedTuple):
     capabilities: tuple[str, ...]
     library: str = ""
     """For a loader's configuration: the library that it names, as it names it."""
+    feature: str = ""
+    """The feature that brings it, if a capability does not. It is of use only with that feature's nodes."""
 
 
 class Driver(NamedTuple):
+    """The files that match the loaded kernel module."""
+
     version: str
     libraries: tuple[Library, ...]
     files: tuple[DriverFile, ...]
 
 
 class DeviceNode(NamedTuple):
+    """A character device."""
+
     path: str
+    """Its path in a container."""
     source: str
     """Its path on the host."""
     major: int
@@ -108,7 +189,7 @@ class DeviceNode(NamedTuple):
 
 
 class Devices(NamedTuple):
-    """Read afresh for every container: numbers change when a module is reloaded."""
+    """The host's device nodes. They are read afresh for every container: numbers change when a module is reloaded."""
 
     nodes: dict[str, DeviceNode]
     """By path."""
@@ -121,6 +202,8 @@ class Devices(NamedTuple):
 
 
 class Node(NamedTuple):
+    """What the host has to give to a container. A file in /dev is a DeviceNode."""
+
     driver: Driver
     cuda_version: str
     gpus: tuple[Gpu, ...]
@@ -131,7 +214,7 @@ class Node(NamedTuple):
     """The host's /proc/driver/nvidia."""
 
 
-def gpu_path(gpu: Gpu) -> str:
+def gpu_path(gpu: Gpu | ProcfsGpu) -> str:
     return f"/dev/nvidia{gpu.minor}"
 
 
@@ -140,5 +223,6 @@ def imex_path(channel: int) -> str:
 
 
 def mig_capabilities(gpu: Gpu, mig: MigDevice) -> tuple[str, str]:
+    """Gives the driver's names for the two capabilities that open a MIG device."""
     instance = f"gpu{gpu.minor}/gi{mig.gpu_instance}"
     return f"{instance}/access", f"{instance}/ci{mig.compute_instance}/access"

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from gpu_runtime.base.values import NamedTuple
+import os
+
 from gpu_runtime.base.versions import is_number, parse_version
-from gpu_runtime.linux.files import list_names, read_text, under
+from gpu_runtime.linux.files import link_target, list_names, read_text, under
+from gpu_runtime.node.model import ProcfsGpu
 
 PROC_DIR = "/proc/driver/nvidia"
 _NVIDIA_VENDOR = "0x10de"
-
-
-class GpuInformation(NamedTuple):
-    bus_id: str
-    model: str
-    uuid: str | None
-    minor: int | None
-    excluded: bool
+_USUAL_GPU_MAJOR = 195
 
 
 def parse_fields(text: str) -> dict[str, str]:
-    """`Key: value` lines, as in `information`, `params` and the capability files."""
+    """Parses `Key: value` lines, as in `information`, `params` and the capability files."""
     pairs = (line.partition(":") for line in text.splitlines())
     return {
         key.strip().removeprefix("NVreg_"): value.strip().strip('"') for key, colon, value in pairs if colon
@@ -31,10 +26,10 @@ def parse_driver_version(text: str) -> str | None:
     return next((word for word in words if "." in word and parse_version(word)), None)
 
 
-def parse_information(text: str, bus_id: str = "") -> GpuInformation:
+def parse_information(text: str, bus_id: str = "") -> ProcfsGpu:
     fields = parse_fields(text)
     uuid, minor = fields.get("GPU UUID", "?"), fields.get("Device Minor", "")
-    return GpuInformation(
+    return ProcfsGpu(
         bus_id=bus_id or fields.get("Bus Location", "").lower(),
         model=fields.get("Model", "Unknown"),
         # Question marks stand for a UUID that the driver has not read from the GPU yet.
@@ -55,7 +50,7 @@ def parse_majors(text: str) -> dict[str, int]:
 
 
 def frozen(params: str) -> str:
-    """For a container. Otherwise NVML makes a node in it for every GPU of the host."""
+    """Rewrites `params` for a container, so that NVML does not make a node there for every GPU of the host."""
     return params.replace("ModifyDeviceFiles: 1", "ModifyDeviceFiles: 0")
 
 
@@ -64,7 +59,7 @@ def read_fields(host_root: str, name: str) -> dict[str, str]:
 
 
 def driver_version(host_root: str) -> str | None:
-    """Of the loaded kernel module."""
+    """Gives the version of the loaded kernel module, if there is one."""
     return parse_driver_version(read_text(under(host_root, f"{PROC_DIR}/version")) or "")
 
 
@@ -72,19 +67,26 @@ def bus_ids(host_root: str) -> list[str]:
     return list_names(under(host_root, f"{PROC_DIR}/gpus"))
 
 
-def information(host_root: str, bus_id: str) -> GpuInformation:
+def information(host_root: str, bus_id: str) -> ProcfsGpu:
+    """Reads one GPU's `information` file, which wakes the GPU."""
     return parse_information(
         read_text(under(host_root, f"{PROC_DIR}/gpus/{bus_id}/information")) or "", bus_id
     )
 
 
-def list_gpus(host_root: str) -> list[GpuInformation]:
-    """In PCI order, without those that the driver was told to exclude."""
+def list_gpus(host_root: str) -> list[ProcfsGpu]:
+    """Lists the GPUs in PCI order, without those that the driver was told to exclude."""
     return [gpu for bus in bus_ids(host_root) if not (gpu := information(host_root, bus)).excluded]
 
 
 def majors(host_root: str) -> dict[str, int]:
+    """Gives the majors of the character devices, by their drivers' names."""
     return parse_majors(read_text(under(host_root, "/proc/devices")) or "")
+
+
+def gpu_major(majors: dict[str, int]) -> int:
+    """Picks the major of the GPUs and of nvidiactl out of `majors`. Older drivers call it nvidia-frontend."""
+    return majors.get("nvidia") or majors.get("nvidia-frontend") or _USUAL_GPU_MAJOR
 
 
 def loaded_modules(host_root: str) -> set[str]:
@@ -94,17 +96,18 @@ def loaded_modules(host_root: str) -> set[str]:
 
 
 def mig_minors(host_root: str) -> dict[str, int]:
-    """Of every instance that could exist."""
+    """Gives the minor of each MIG capability, for every instance that could exist."""
     return parse_mig_minors(read_text(under(host_root, "/proc/driver/nvidia-caps/mig-minors")) or "")
 
 
 def capability_file(name: str) -> str:
-    """Below PROC_DIR, for a name as mig-minors spells it."""
+    """Gives the path below PROC_DIR of a capability, from its name in mig-minors."""
     gpu, slash, rest = name.partition("/")
     return f"capabilities/{gpu}/mig/{rest}" if slash else f"capabilities/mig/{name}"
 
 
 def gpu_instances(host_root: str, minor: int) -> list[str]:
+    """Lists a GPU's MIG instances, such as gi1, without waking it."""
     return list_names(under(host_root, f"{PROC_DIR}/capabilities/gpu{minor}/mig"))
 
 
@@ -118,10 +121,18 @@ def numa_node(host_root: str, bus_id: str) -> int | None:
 
 
 def pci_gpus(host_root: str) -> list[str]:
-    """NVIDIA's display-class devices, whichever driver holds them."""
+    """Lists the bus ids of NVIDIA's display-class devices, whichever driver holds them."""
     return [
         bus
         for bus in list_names(pci_path(host_root, ""))
         if (read_text(pci_path(host_root, bus) + "/vendor") or "").strip() == _NVIDIA_VENDOR
         and (read_text(pci_path(host_root, bus) + "/class") or "").startswith("0x03")
     ]
+
+
+def pci_drivers(host_root: str) -> dict[str, str]:
+    """Names the kernel driver that holds each NVIDIA GPU, if any, by bus id."""
+    return {
+        bus: os.path.basename(link_target(pci_path(host_root, bus) + "/driver") or "")
+        for bus in pci_gpus(host_root)
+    }

@@ -8,19 +8,35 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import structlog
 
 
 def start_logging() -> Any:
-    """JSON lines on stderr, shaped like those of the log file, or plain lines on a terminal."""
+    """Sends the log to stderr: as JSON lines like those of the log file, or as plain lines on a terminal."""
     render = structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer()
     structlog.configure(
         processors=[structlog.processors.add_log_level, structlog.processors.TimeStamper(fmt="iso"), render],
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
     return structlog.get_logger()
+
+
+class Notices:
+    """Logs each warning once, for as long as its condition lasts."""
+
+    def __init__(self) -> None:
+        self._in_force: list[str] = []
+
+    def say(self, messages: Iterable[str]) -> None:
+        """Takes all the warnings that hold now, and logs those that are new. Empty ones are skipped."""
+        current = list(dict.fromkeys(filter(None, messages)))
+        for message in current:
+            if message not in self._in_force:
+                structlog.get_logger().warning("warning", message=message)
+        self._in_force = current
 
 
 def announce_ready() -> None:
@@ -31,7 +47,7 @@ def announce_ready() -> None:
 
 
 def stop_on_signals(wake: threading.Event) -> threading.Event:
-    """An event that SIGTERM and SIGINT set. They also set `wake`, as SIGHUP does."""
+    """Gives an event that SIGTERM and SIGINT set. They also set `wake`, as SIGHUP does."""
     stop = threading.Event()
 
     def handle(number: int, _: object) -> None:

@@ -16,7 +16,7 @@ _GRANTED_DRIVER = DRIVER_DIRS[0]
 
 
 class Roots(NamedTuple):
-    """Each is empty unless the operator gave it."""
+    """The roots that the operator gave a service. Those that were not given are empty."""
 
     driver: str = ""
     """On the host."""
@@ -27,7 +27,7 @@ class Roots(NamedTuple):
 
 
 def settings_for(settings: Settings, roots: Roots) -> Settings:
-    """With roots that this process can read."""
+    """Gives the settings with roots that this process can read."""
     mount = roots.mounted_at or (_USUAL_MOUNT if roots.driver else "")
     if os.path.isdir(mount):
         return with_roots(settings, mount)
@@ -38,11 +38,11 @@ def settings_for(settings: Settings, roots: Roots) -> Settings:
 
 def is_granted(node: Node) -> bool:
     """Whether the driver is the one that gpu-runtime gave this container, whose host paths are unknown."""
-    return any(is_within(each.source, _GRANTED_DRIVER) for each in node.driver.libraries)
+    return any(is_within(library.source, _GRANTED_DRIVER) for library in node.driver.libraries)
 
 
 def host_settings(configured: Settings, seen: Settings, roots: Roots) -> Settings:
-    """With the roots as the host spells them."""
+    """Gives `seen`, which came from `settings_for`, with the roots as the host spells them."""
     driver = roots.driver or configured.driver_root
     if driver == seen.driver_root:
         return seen._replace(dev_root=roots.dev or seen.dev_root)
@@ -52,7 +52,7 @@ def host_settings(configured: Settings, seen: Settings, roots: Roots) -> Setting
 
 
 def on_host(node: Node, seen: Settings, host: Settings) -> Node:
-    """The same node, with paths that the host's engine can use."""
+    """Gives the same node, with paths that the host's engine can use."""
 
     def moved(path: str) -> str:
         if not is_within(path, seen.driver_root):
@@ -60,10 +60,10 @@ def on_host(node: Node, seen: Settings, host: Settings) -> Node:
         return under(host.driver_root, path.removeprefix(seen.driver_root.rstrip("/")))
 
     driver = node.driver._replace(
-        libraries=tuple(each._replace(source=moved(each.source)) for each in node.driver.libraries),
-        files=tuple(each._replace(source=moved(each.source)) for each in node.driver.files),
+        libraries=tuple(library._replace(source=moved(library.source)) for library in node.driver.libraries),
+        files=tuple(file._replace(source=moved(file.source)) for file in node.driver.files),
     )
     nodes = {
-        path: each._replace(source=under(host.dev_root, path)) for path, each in node.devices.nodes.items()
+        path: device._replace(source=under(host.dev_root, path)) for path, device in node.devices.nodes.items()
     }
     return node._replace(driver=driver, devices=node.devices._replace(nodes=nodes))

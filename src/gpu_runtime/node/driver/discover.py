@@ -9,7 +9,7 @@ from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.files import read_text, under
-from gpu_runtime.node.driver import catalog
+from gpu_runtime.node.driver import contents
 from gpu_runtime.node.driver.libraries import find_libraries
 from gpu_runtime.node.driver.search import Search
 from gpu_runtime.node.model import Driver, DriverFile, Library
@@ -21,8 +21,8 @@ def discover_driver(settings: Settings, version: str) -> tuple[Driver, dict[str,
         root = Root(settings.driver_root)
     except OSError as error:
         raise Refusal(
-            f"cannot open driver-root {reason(error)}. Correct it, or start the driver's container."
-        ) from None
+            f"cannot open driver-root {reason(error)}", cure="Correct it, or start the driver's container.", code="node.no-driver-root",
+        ) from error
     with root:
         search = Search(root)
         libraries = find_libraries(search, version, settings.library_dirs)
@@ -49,10 +49,10 @@ def _existing(search: Search, directories: list[str]) -> list[str]:
 
 
 def _programs(search: Search, prefixes: list[str]) -> list[DriverFile]:
-    directories = _existing(search, [*(under(prefix, "/bin") for prefix in prefixes), *catalog.PROGRAM_DIRS])
+    directories = _existing(search, [*(under(prefix, "/bin") for prefix in prefixes), *contents.PROGRAM_DIRS])
     return [
         DriverFile("program", search.host_path(real), f"/usr/bin/{name}", capabilities)
-        for name, capabilities in catalog.PROGRAMS.items()
+        for name, capabilities in contents.PROGRAMS.items()
         if (real := search.first_file(directories, name))
     ]
 
@@ -61,7 +61,7 @@ def _firmware(search: Search, prefixes: list[str], host_root: str, version: str)
     kernel = (read_text(under(host_root, "/proc/sys/kernel/osrelease")) or os.uname().release).strip()
     custom = (read_text(under(host_root, "/sys/module/firmware_class/parameters/path")) or "").strip()
     bases = [custom] if custom.startswith("/") else []
-    bases += [each.format(kernel=kernel) for each in catalog.FIRMWARE_DIRS]
+    bases += [each.format(kernel=kernel) for each in contents.FIRMWARE_DIRS]
     bases += [under(prefix, "/firmware") for prefix in prefixes]
     found: dict[str, DriverFile] = {}
     for directory in _existing(search, [f"{base}/nvidia/{version}" for base in bases]):
@@ -74,16 +74,16 @@ def _firmware(search: Search, prefixes: list[str], host_root: str, version: str)
 
 def _data_files(search: Search, prefixes: list[str], libraries: list[Library]) -> list[DriverFile]:
     beside = [under(prefix, name) for prefix in prefixes for name in ("/share", "/etc", "/.")]
-    directories = _existing(search, [*catalog.DATA_DIRS, *map(os.path.normpath, beside)])
-    stems = {catalog.stem(each.name) for each in libraries if each.bits == 64}
+    directories = _existing(search, [*contents.DATA_DIRS, *map(os.path.normpath, beside)])
+    stems = {contents.stem(each.name) for each in libraries if each.bits == 64}
     found = []
-    for name, (target, capabilities) in catalog.DATA_FILES.items():
+    for name, (target, capabilities) in contents.DATA_FILES.items():
         real = search.first_file(directories, name)
         if real is None:
             continue
         library = _named_library(search, real) if name.endswith((".json", ".icd")) else ""
         # A loader that is pointed at a missing library can fail for every vendor.
-        if not library or catalog.stem(os.path.basename(library)) in stems:
+        if not library or contents.stem(os.path.basename(library)) in stems:
             found.append(
                 DriverFile("data", search.host_path(real), f"{target}/{name}", capabilities, library)
             )
@@ -103,14 +103,14 @@ def _named_library(search: Search, real: str) -> str:
 
 
 def _xorg_modules(search: Search, library_dir: str, version: str) -> list[DriverFile]:
-    directories = _existing(search, [each.format(lib=library_dir.rstrip("/")) for each in catalog.XORG_DIRS])
+    directories = _existing(search, [each.format(lib=library_dir.rstrip("/")) for each in contents.XORG_DIRS])
     found = []
     for name in ("nvidia_drv.so", f"libglxserver_nvidia.so.{version}"):
         for directory in directories:
             if real := search.file(f"{directory}/{name}"):
                 for alias in dict.fromkeys([name, name.removesuffix(f".{version}")]):
                     found.append(
-                        DriverFile("data", search.host_path(real), f"{directory}/{alias}", catalog.GRAPHICS)
+                        DriverFile("data", search.host_path(real), f"{directory}/{alias}", contents.GRAPHICS)
                     )
                 break
     return found

@@ -10,8 +10,8 @@ from gpu_runtime.base.versions import parse_version
 from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.elf import Elf, read_elf_in
 from gpu_runtime.linux.machine import ELF_MACHINES
-from gpu_runtime.node.driver import catalog
-from gpu_runtime.node.driver.catalog import stem
+from gpu_runtime.node.driver import contents
+from gpu_runtime.node.driver.contents import stem
 from gpu_runtime.node.driver.search import Search
 from gpu_runtime.node.model import Library
 
@@ -38,7 +38,7 @@ def find_libraries(search: Search, version: str, extra_dirs: tuple[str, ...]) ->
 
     for directory, names in listings.items():
         for name in names:
-            listed = stem(name) in catalog.LIBRARIES
+            listed = stem(name) in contents.LIBRARIES
             if name.startswith("lib") and (listed or name.endswith(f".so.{version}")):
                 consider(directory, name)
     if not any(
@@ -62,17 +62,17 @@ def find_libraries(search: Search, version: str, extra_dirs: tuple[str, ...]) ->
 
 def _directories(search: Search, version: str, extra_dirs: tuple[str, ...]) -> list[str]:
     branch = version.partition(".")[0]
-    candidates = [*extra_dirs, *catalog.LIBRARY_DIRS, *(prefix + branch for prefix in catalog.BRANCH_DIRS)]
+    candidates = [*extra_dirs, *contents.LIBRARY_DIRS, *(prefix + branch for prefix in contents.BRANCH_DIRS)]
     search.watch("/etc/ld.so.cache")
     try:
         entries = ldcache.read_entries(search.root.read("/etc/ld.so.cache", limits.LINKER_CACHE_BYTES))
     except (OSError, ValueError):
         entries = []
-    links = [entry.path for entry in entries if stem(entry.name) in catalog.LIBRARIES]
+    links = [entry.path for entry in entries if stem(entry.name) in contents.LIBRARIES]
     links += [f"{directory}/{name}.so.1" for directory in candidates for name in _CORE]
     candidates += [os.path.dirname(real) for link in links if (real := search.file(link))]
     bases = list(dict.fromkeys(filter(None, map(search.directory, candidates))))
-    below = (search.directory(os.path.join(base, name)) for base in bases for name in catalog.LIBRARY_SUBDIRS)
+    below = (search.directory(os.path.join(base, name)) for base in bases for name in contents.LIBRARY_SUBDIRS)
     return list(dict.fromkeys([*bases, *filter(None, below)]))
 
 
@@ -84,7 +84,7 @@ def _driver_version_in(name: str) -> str | None:
 
 def _suits(name: str, version: str) -> bool:
     """Files of another driver never do. Some packages install a library under its SONAME alone."""
-    if stem(name) in catalog.NOT_INJECTED:
+    if stem(name) in contents.NOT_INJECTED:
         return False
     if stem(name) in _CORE:
         return name.endswith(f".so.{version}")
@@ -113,7 +113,7 @@ def _library(
 ) -> Library:
     name = os.path.basename(real)
     soname = elf.soname if elf.soname and "/" not in elf.soname else name
-    aliases = {*catalog.ALIASES.get(stem(name), ()), *names_on_host.intersection([stem(name) + ".so"])}
+    aliases = {*contents.ALIASES.get(stem(name), ()), *names_on_host.intersection([stem(name) + ".so"])}
     needed = (found.get((elf.bits, stem(each))) for each in elf.needed)
     return Library(
         source=search.host_path(real),
@@ -122,7 +122,8 @@ def _library(
         soname=soname,
         aliases=tuple(sorted(aliases - {name, soname})),
         needs=tuple(os.path.basename(each[0]) for each in needed if each),
-        capabilities=catalog.LIBRARIES.get(stem(name), () if name.endswith(version) else ("dependency",)),
+        capabilities=contents.LIBRARIES.get(stem(name), () if name.endswith(version) else ("dependency",)),  # TRANSITIONAL: ()
+        only_if_needed=stem(name) not in contents.LIBRARIES and not name.endswith(version),
     )
 
 
@@ -132,15 +133,16 @@ def _mismatch(search: Search, version: str, listings: dict[str, list[str]]) -> R
     if version in on_disk:
         return Refusal(
             f"the libraries of driver {version} under {search.root.path} are damaged, unreadable or not "
-            "owned by root. Reinstall the driver."
+            "owned by root", cure="Reinstall the driver.", code="node.libraries-damaged",
         )
     if on_disk:
         return Refusal(
             f"the loaded NVIDIA kernel module is {version}, but the libraries under {search.root.path} are "
-            f"{' and '.join(sorted(on_disk))}: the driver was upgraded while it was loaded. "
-            f"Reboot or reload the module, or reinstall {version}. The setting keep-driver avoids this next time."
+            f"{' and '.join(sorted(on_disk))}: the driver was upgraded while it was loaded",
+            cure=f"Reboot or reload the module, or reinstall {version}. "
+            "The setting keep-driver avoids this next time.", code="node.libraries-mismatch",
         )
     return Refusal(
         f"the NVIDIA kernel module {version} is loaded, but its libraries (libnvidia-ml.so.{version}) are not "
-        f"under {search.root.path}. Install them, or say where they are with driver-root or library-dirs."
+        f"under {search.root.path}", cure="Install them, or say where they are with driver-root or library-dirs.", code="node.libraries-missing",
     )

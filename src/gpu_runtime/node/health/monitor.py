@@ -1,7 +1,15 @@
-"""Keeps the GPUs watched, and the ledger told.
+"""Keeps the GPUs watched, and tells the fault store what becomes of them.
 
-One child watches all that work. A GPU that fails becomes a suspect and is left out of it, so that it cannot
-hang or crash the watch over the others. After the quiet period a child of its own tries it again.
+Each GPU is in one of three states:
+
+    watched     The main watch probes it and hears its XIDs. A failed probe makes it a suspect.
+    suspect     It is left out of the main watch, so that it cannot hang or crash the watch over the others.
+                After the quiet period it goes on trial.
+    on trial    A watch of its own probes it once. If it answers it is watched again, and its fault ends when
+                the main watch has an answer too. If not, it is a suspect again, for twice as long.
+
+So there are up to three children: the main watch, a trial, and an outgoing main watch. That stays until
+its successor has subscribed, so that no XID falls between the two.
 """
 
 from __future__ import annotations
@@ -10,152 +18,179 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gpu_runtime.base.errors import reason
-from gpu_runtime.base.notices import Notices
-from gpu_runtime.node.health.ledger import FaultStore
+import structlog
+
+from gpu_runtime.base.errors import Refusal, reason
+from gpu_runtime.base.failure import as_refusal
+from gpu_runtime.node.health.faults import FaultStore
 from gpu_runtime.node.health.policy import Policy
-from gpu_runtime.node.health.watch import Report, Watch
+from gpu_runtime.node.health.watch import Watch
 from gpu_runtime.node.model import Gpu
 
 _TICK_MILLISECONDS = 250
 _RESTART_SECONDS = 5
-# Each try of a hung GPU may leave a process stuck in the driver, so the tries grow rarer.
+# Each trial of a hung GPU may leave a process stuck in the driver, so the trials grow rarer.
 _MOST_QUIET_PERIODS = 8
 
 
-class Subject(NamedTuple):
+class Targets(NamedTuple):
+    """The GPUs to watch, the NVML to watch them with, and how long it may take to answer."""
+
     libraries: tuple[str, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     timeout: float = 0
 
 
+Subject = Targets  # TRANSITIONAL
+
+
 class Monitor:
-    def __init__(self, policy: Policy, ledger: FaultStore, on_stale: Callable[[], None]) -> None:
-        """`on_stale` is called when a GPU is no longer as it was described."""
+    """Watches the GPUs from `thread`, which the owner starts. It calls `on_stale` when one has changed."""
+
+    def __init__(self, policy: Policy, faults: FaultStore, on_stale: Callable[[], None]) -> None:
         self.problem = "DP_DISABLE_HEALTHCHECKS is all." if policy.is_off else ""
         """Why the GPUs are not being watched."""
-        self._policy, self._ledger, self._on_stale = policy, ledger, on_stale
-        self._wanted = self._subject = self._settled_on = Subject()
-        self._settled = threading.Condition()
-        self._gpus: dict[str, Gpu] = {}
-        self._watch: Watch | None = None
+        self._policy, self._faults, self._on_stale = policy, faults, on_stale
+        # Targets are first requested, then adopted by the thread, and then in force.
+        self._requested = self._targets = self._in_force = Targets()
+        self._came_into_force = threading.Condition()
+        self._main: Watch | None = None
         self._outgoing: Watch | None = None
         self._trial: Watch | None = None
-        self._suspects: dict[str, float] = {}
-        self._patience: dict[str, int] = {}
-        self._layouts: dict[str, object] = {}
         self._restart_at = 0.0
-        self._notices = Notices()
+        # These are by UUID. A GPU is a suspect, or on trial, while it is in `_next_trial`.
+        self._gpus: dict[str, Gpu] = {}
+        self._next_trial: dict[str, float] = {}
+        self._quiet_periods: dict[str, int] = {}
+        self._mig_layouts: dict[str, object] = {}
         self.thread = threading.Thread(target=self._run, name="health", daemon=True)
 
-    def watch(self, subject: Subject, wait: float) -> None:
-        """Waits a while for events to be subscribed to, since an earlier one would be missed."""
+    def watch(self, targets: Targets, wait: float) -> None:
+        """Sets what to watch, and waits up to `wait` for the subscription: an XID before that is missed."""
         if not self._policy.is_off:
-            with self._settled:
-                self._wanted = subject
-                self._settled.wait_for(lambda: self._settled_on == subject, wait)
+            with self._came_into_force:
+                self._requested = targets
+                self._came_into_force.wait_for(lambda: self._in_force == targets, wait)
 
     def _run(self) -> None:
         while True:
             try:
-                self._adopt(self._wanted)
-                self._arrange()
+                self._adopt(self._requested)
+                self._retire_watches()
+                self._start_watches()
             except OSError as error:
                 self._cannot_watch(reason(error))
-            if self._watch is None or self._watch.armed:
-                with self._settled:
-                    self._settled_on = self._subject
-                    self._settled.notify_all()
-            watches = [each for each in (self._outgoing, self._watch, self._trial) if each]
-            poller = select.poll()
-            for watch in watches:
-                poller.register(watch.fd, select.POLLIN)
-            poller.poll(_TICK_MILLISECONDS if watches else _TICK_MILLISECONDS / 2)
-            for watch in watches:
-                for report in watch.read():
-                    self._take(watch, report)
+            if self._main is None or self._main.subscribed:
+                with self._came_into_force:
+                    self._in_force = self._targets
+                    self._came_into_force.notify_all()
+            self._listen()
 
-    def _adopt(self, subject: Subject) -> None:
-        if subject == self._subject:
+    def _watches(self) -> list[Watch]:
+        return [watch for watch in (self._outgoing, self._main, self._trial) if watch]
+
+    def _watched_gpus(self) -> list[str]:
+        return [uuid for uuid in self._gpus if uuid not in self._next_trial]
+
+    def _adopt(self, targets: Targets) -> None:
+        if targets == self._targets:
             return
-        if subject.libraries != self._subject.libraries:
+        if targets.libraries != self._targets.libraries:
             # What failed under a driver that was going away says nothing about the next.
-            for watch in filter(None, (self._outgoing, self._watch, self._trial)):
+            for watch in self._watches():
                 watch.ended = True
-            self._suspects, self._patience, self._restart_at = {}, {}, 0
-            self._ledger.forget_failed_probes()
-        self._subject, self._gpus = subject, {gpu.uuid: gpu for gpu in subject.gpus}
-        self._layouts = {}
-        for gpu in subject.gpus:
-            if gpu.fault and gpu.uuid not in self._suspects:
+            self._next_trial, self._quiet_periods, self._restart_at = {}, {}, 0
+            self._faults.forget_failed_probes()
+        self._targets, self._gpus = targets, {gpu.uuid: gpu for gpu in targets.gpus}
+        self._mig_layouts = {}
+        for gpu in targets.gpus:
+            if gpu.fault and gpu.uuid not in self._next_trial:
                 self._suspect(gpu, gpu.fault)
 
-    def _arrange(self) -> None:
-        working = [uuid for uuid in self._gpus if uuid not in self._suspects]
-        if self._watch and (self._watch.ended or self._watch.uuids != set(working)):
-            # It stays until its successor has subscribed, so that no event falls between the two.
+    def _retire_watches(self) -> None:
+        watched = self._watched_gpus()
+        if self._main and (self._main.ended or self._main.uuids != set(watched)):
             if self._outgoing:
-                self._watch.close()
-            self._outgoing, self._watch = self._outgoing or self._watch, None
-        if self._outgoing and (self._outgoing.ended or not working or (self._watch and self._watch.armed)):
-            self._outgoing.close()
+                self._main.child.close()
+            self._outgoing, self._main = self._outgoing or self._main, None
+        has_successor = self._main and self._main.subscribed
+        if self._outgoing and (self._outgoing.ended or not watched or has_successor):
+            self._outgoing.child.close()
             self._outgoing = None
-        if self._trial and (self._trial.ended or self._trial.armed):
-            self._trial.close()
+        if self._trial and (self._trial.ended or self._trial.subscribed):
+            self._trial.child.close()
             self._trial = None
+
+    def _start_watches(self) -> None:
         now = time.monotonic()
         if now < self._restart_at:
             return
-        if working and not self._watch:
-            self._watch = self._start(working)
-        due = [uuid for uuid, at in self._suspects.items() if at <= now and uuid in self._gpus]
+        if not self._main and (watched := self._watched_gpus()):
+            self._main = self._start(watched)
+        due = [(at, uuid) for uuid, at in self._next_trial.items() if at <= now and uuid in self._gpus]
         if due and not self._trial:
-            uuid = min(due, key=self._suspects.__getitem__)
-            self._patience[uuid] = min(2 * self._patience.get(uuid, 1), _MOST_QUIET_PERIODS)
-            self._put_off(uuid)
+            _, uuid = min(due)
+            self._quiet_periods[uuid] = min(2 * self._quiet_periods.get(uuid, 1), _MOST_QUIET_PERIODS)
+            self._schedule_trial(uuid)
             self._trial = self._start([uuid])
 
     def _start(self, uuids: list[str]) -> Watch:
-        return Watch(self._subject.libraries, uuids, self._policy.poll_interval, self._subject.timeout)
+        return Watch(self._targets.libraries, uuids, self._policy.poll_interval, self._targets.timeout)
 
-    def _take(self, watch: Watch, report: Report) -> None:
-        gpu = self._gpus.get(report.get("gpu", ""))
+    def _listen(self) -> None:
+        """Waits up to one tick for messages, and acts on them."""
+        watches, poller = self._watches(), select.poll()
+        for watch in watches:
+            poller.register(watch.child.fd, select.POLLIN)
+        poller.poll(_TICK_MILLISECONDS if watches else _TICK_MILLISECONDS / 2)
+        for watch in watches:
+            try:
+                for message in watch.read():
+                    self._handle(watch, message)
+            except Refusal as our_fault:
+                watch.ended = True
+                self._cannot_watch(as_refusal(our_fault).cause, our_fault.cure)
+
+    def _handle(self, watch: Watch, message: dict[str, Any]) -> None:
+        gpu = self._gpus.get(message.get("gpu", ""))
         if gpu is None:
-            if watch is self._watch and "fault" in report and "gpu" not in report:
-                self._cannot_watch(report["fault"])
-            elif watch is self._watch and "round" in report:
+            if watch is self._main and "failure" in message and "gpu" not in message:
+                self._cannot_watch(message["failure"].text)
+            elif watch is self._main and "round" in message:
                 self.problem = ""
-                self._notices.say([])
-        elif "xid" in report:
-            self._ledger.saw_xid(gpu, report["xid"], *report["instance"])
-        elif "fault" in report:
-            self._suspect(gpu, report["fault"])
+        elif "xid" in message:
+            self._faults.saw_xid(gpu, message["xid"], *message["instance"])
+        elif "failure" in message:
+            self._suspect(gpu, message["failure"].text)
         elif watch is self._trial:
-            # It is healthy once the main watch has it, and hears of its next XID.
-            self._suspects.pop(gpu.uuid, None)
-        elif gpu.uuid not in self._suspects:
-            self._patience.pop(gpu.uuid, None)
-            self._ledger.answered(gpu)
-            self._compare(gpu, report["mig"])
+            self._next_trial.pop(gpu.uuid, None)
+        elif gpu.uuid not in self._next_trial:
+            self._quiet_periods.pop(gpu.uuid, None)
+            self._faults.answered(gpu)
+            self._compare_layout(gpu, message["mig"])
 
     def _suspect(self, gpu: Gpu, why: str) -> None:
-        self._ledger.failed(gpu, why)
-        self._put_off(gpu.uuid)
+        self._faults.failed(gpu, why)
+        self._schedule_trial(gpu.uuid)
 
-    def _put_off(self, uuid: str) -> None:
-        self._suspects[uuid] = time.monotonic() + self._policy.quiet_period * self._patience.get(uuid, 1)
+    def _schedule_trial(self, uuid: str) -> None:
+        self._next_trial[uuid] = time.monotonic() + self._policy.quiet_period * self._quiet_periods.get(uuid, 1)
 
-    def _compare(self, gpu: Gpu, layout: list[str] | None) -> None:
-        """procfs shows no change of MIG mode, and in a container no change of instances either."""
+    def _compare_layout(self, gpu: Gpu, layout: list[str] | None) -> None:
+        """Calls `on_stale`, once, if a GPU has recovered or its MIG devices are not as they were described.
+
+        procfs shows no change of MIG mode, and in a container no change of instances either.
+        """
         described = [mig.uuid for mig in gpu.mig_devices] if gpu.mig_enabled else None
-        if (gpu.fault or layout != described) and self._layouts.get(gpu.uuid, ()) != layout:
+        if (gpu.fault or layout != described) and self._mig_layouts.get(gpu.uuid, ()) != layout:
             self._on_stale()
-        self._layouts[gpu.uuid] = layout
+        self._mig_layouts[gpu.uuid] = layout
 
-    def _cannot_watch(self, why: str) -> None:
-        """No GPU is to blame, and taking them all out of service would get every new pod rejected."""
+    def _cannot_watch(self, why: str, cure: str = "See whether `nvidia-smi` works.") -> None:
+        """Reports a failure that is no GPU's. Taking them all out of service would get every new pod rejected."""
         self._restart_at = time.monotonic() + _RESTART_SECONDS
-        self.problem = f"the GPUs' health is not being watched: {why}. See whether `nvidia-smi` works."
-        self._notices.say([self.problem])
+        before, self.problem = self.problem, f"the GPUs' health is not being watched: {why}. {cure}"
+        if self.problem != before:
+            structlog.get_logger().warning("warning", message=self.problem)

@@ -26,7 +26,10 @@ FATAL_XIDS = {
 
 
 class Policy(NamedTuple):
+    """The operator's choices. `disabled` and `enabled` hold XIDs as text, or the words `all` and `xids`."""
+
     quiet_period: float
+    """The seconds for which a transient fault must not recur before it ends."""
     poll_interval: float
     disabled: frozenset[str] = frozenset()
     enabled: frozenset[str] = frozenset()
@@ -36,16 +39,18 @@ class Policy(NamedTuple):
         return "all" in self.disabled and not self.enabled
 
     def counts(self, xid: int) -> bool:
+        """Whether an XID makes its device unhealthy. Enabling one outweighs all else."""
         names = {str(xid), "all", "xids"}
         return bool(names & self.enabled) or not (names & self.disabled or xid in HARMLESS_XIDS)
 
 
 def read_policy(environment: Mapping[str, str], quiet_period: float, poll_interval: float) -> Policy:
+    """Reads the two variables of NVIDIA's plugin. As there, an item that means nothing is ignored."""
+
     def items(variable: str) -> frozenset[str]:
-        words = [word.strip() for word in environment.get(variable, "").lower().split(",")]
-        return frozenset(
-            [*(str(int(word)) for word in words if is_number(word)), *{"all", "xids"}.intersection(words)]
-        )
+        words = {word.strip() for word in environment.get(variable, "").lower().split(",")}
+        xids = {str(int(word)) for word in words if is_number(word)}
+        return frozenset(xids | (words & {"all", "xids"}))
 
     return Policy(
         quiet_period, poll_interval, items("DP_DISABLE_HEALTHCHECKS"), items("DP_ENABLE_HEALTHCHECKS")

@@ -1,65 +1,59 @@
-"""One child that watches some GPUs, and its deadlines."""
+"""One NVML child that watches some GPUs, and its deadlines."""
 
 from __future__ import annotations
 
-import json
-import os
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpu_runtime.linux import children
-from gpu_runtime.linux.python import python_command
-
-Report = dict[str, Any]
+from gpu_runtime.node.nvml import client
 
 
 class Watch:
-    """The child dies with the thread that made it."""
+    """A child that runs the query `watch`. It dies with the thread that made it.
+
+    Its messages are, by their keys:
+
+        asking              it is about to probe this GPU
+        gpu, mig            the GPU has answered, and has these MIG devices
+        gpu, failure        the GPU has failed, and is not probed again
+        gpu, xid, instance  the GPU has reported an XID
+        round               it has been through all the GPUs, and pauses
+        failure             NVML has failed as a whole
+    """
 
     def __init__(self, libraries: Sequence[str], uuids: list[str], interval: float, timeout: float) -> None:
         self.uuids = set(uuids)
-        """Those that it still asks about."""
-        self.armed = False
+        """The GPUs that it still probes."""
+        self.subscribed = False
         """It has subscribed to the events of them all."""
         self.ended = False
         self._interval, self._timeout = interval, timeout
         self._asking: str | None = None
-        self._buffer = b""
-        # Some drivers wake every GPU as NVML starts, which takes seconds for each.
-        self._deadline = time.monotonic() + timeout * max(2, len(uuids) / 4)
-        question = json.dumps({"uuids": uuids, "interval": interval})
-        command = python_command("gpu_runtime.node.health.watch_child")
-        self._pid, self.fd = children.spawn([*command, question, *libraries])
+        self._deadline = time.monotonic() + max(2 * timeout, client.time_to_start(timeout, len(uuids)))
+        self.child = client.Child("watch", {"gpus": uuids, "interval": interval}, libraries)
 
-    def read(self) -> list[Report]:
-        """What it has said, without waiting. A fault with no `gpu` is NVML's own."""
-        try:
-            chunk = children.read_some(self.fd, 0)
-        except TimeoutError:
-            chunk = None
-        if chunk == b"":
-            return [self._end("NVML crashed")]
-        *lines, self._buffer = (self._buffer + (chunk or b"")).split(b"\n")
-        reports = [json.loads(line) for line in lines]
-        for report in reports:
-            # Events come from another thread, and do not show that the polling is alive.
-            if "xid" in report:
-                continue
-            self._asking = report.get("asking")
-            self.armed |= "round" in report
-            self._deadline = time.monotonic() + self._timeout + (self._interval if "round" in report else 0)
-            if "fault" in report:
-                self.uuids.discard(report.get("gpu"))
-                self.ended = "gpu" not in report
-        if time.monotonic() > self._deadline:
-            reports.append(self._end(f"NVML gave no answer within {self._timeout:g} s"))
-        return reports
+    def read(self) -> Iterator[dict[str, Any]]:
+        """Yields the messages that have arrived, without waiting. Raises a Refusal for a fault of our own."""
+        with contextlib.suppress(TimeoutError):
+            for message in self.child.read(deadline=0):
+                yield self._follow(message)
+        if not self.ended and time.monotonic() > self._deadline:
+            yield self._follow({"failure": client.hang(self._timeout)})
 
-    def _end(self, why: str) -> Report:
-        self.ended = True
-        return {"fault": why, **({"gpu": self._asking} if self._asking else {})}
-
-    def close(self) -> None:
-        os.close(self.fd)
-        children.end_child(self._pid)
+    def _follow(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Notes the child's progress, and puts a hang or a crash down to the GPU that was being probed."""
+        # XIDs come from another thread, and do not show that the probing is alive.
+        if "xid" in message:
+            return message
+        if "failure" in message and "gpu" not in message:
+            self.ended = True
+            blames_gpu = self._asking and message["failure"].kind in (client.HANG, client.CRASH)
+            return message | {"gpu": self._asking} if blames_gpu else message
+        if "failure" in message:
+            self.uuids.discard(message["gpu"])
+        self._asking = message.get("asking")
+        self.subscribed |= "round" in message
+        self._deadline = time.monotonic() + self._timeout + (self._interval if "round" in message else 0)
+        return message

@@ -1,4 +1,4 @@
-"""Asks NVML about the GPUs, in a child with a deadline, so that one bad GPU cannot hold up the others."""
+"""Runs the NVML child and reads its messages, with deadlines, so that one bad GPU cannot hold up the others."""
 
 from __future__ import annotations
 
@@ -6,161 +6,194 @@ import os
 import time
 
 from gpu_runtime.base import fastjson
-from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.config.settings import Settings
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.linux import children
-from gpu_runtime.linux.files import under
 from gpu_runtime.linux.python import python_command
-from gpu_runtime.node import procfs
-from gpu_runtime.node.driver.catalog import stem
-from gpu_runtime.node.model import Driver, Gpu, MigDevice
+from gpu_runtime.node.driver.contents import stem
+from gpu_runtime.node.model import Driver
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Generator, Sequence
+    from collections.abc import Iterator, Sequence
     from typing import Any
 
-    Answer = dict[str, Any]
+    Message = dict[str, Any]
+
+# The kinds of Failure.
+ERROR = "error"  # NVML returned an error
+CRASH = "crash"  # the child died inside NVML
+HANG = "hang"  # the child missed its deadline
+KILLED = "killed"  # something else ended the child, as the OOM killer does. No GPU is to blame.
+NOT_ASKED = "not-asked"  # NVML did not start again after another GPU had failed
+
+_SENT_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")
+_UNCAUGHT_EXCEPTION = 1  # Python's exit status
 
 
-NOT_ASKED = "NVML did not start again after another GPU failed"
+class Failure(NamedTuple):
+    """Why NVML gave no answer. People read `text`, and programs read the other fields."""
+
+    text: str
+    kind: str = ERROR
+    number: int | None = None
+    """The nvmlReturn_t, if NVML returned one."""
+
+
+class Answers(NamedTuple):
+    """The outcome of a query about several GPUs."""
+
+    cuda_version: str
+    by_gpu: dict[Any, Any]
+    """An answer or a Failure, by the index or UUID that was asked about, in the order of asking."""
+
+
+class ChildTraceback(Exception):
+    """The text of a traceback in the child. As a Refusal's cause, it is printed under GPU_RUNTIME_DEBUG=1."""
 
 
 def nvml_libraries(driver: Driver) -> list[str]:
-    """NVML, and then the libcuda that it asks for the CUDA version, which the host's loader might not find."""
-    sources = {stem(each.name): each.source for each in driver.libraries if each.bits == 64}
+    """Gives NVML's path, and then libcuda's. NVML loads that for the CUDA version, and might not find it."""
+    sources = {stem(library.name): library.source for library in driver.libraries if library.bits == 64}
     if "libnvidia-ml" not in sources:
         raise Refusal(
-            f"the driver has no libnvidia-ml.so.{driver.version}. Install the package that holds it."
+            f"the driver has no libnvidia-ml.so.{driver.version}",
+            cure="Install the package that holds it.",
+            code="node.nvml-missing",
         )
     return [sources[name] for name in ("libnvidia-ml", "libcuda") if name in sources]
 
 
-class NoAnswer(Refusal):
-    """NVML did not start in time."""
+def time_to_start(timeout: float, gpu_count: int) -> float:
+    """Gives NVML longer to start on a large node. Some drivers wake every GPU, which takes seconds for each."""
+    return timeout * max(1, gpu_count / 4)
 
 
-def read_answers(command: list[str], first_timeout: float, timeout: float) -> Generator[Answer, None, None]:
-    """A child's JSON lines, each within its timeout. The last answer says why no more came."""
-    pid, fd = children.spawn(command)
-    buffer, allowed = b"", first_timeout
-    try:
-        while True:
-            deadline = time.monotonic() + allowed
-            while b"\n" not in buffer:
-                chunk = children.read_some(fd, deadline)
-                if not chunk:
-                    yield {"fault": "NVML crashed", "end": "crash"}
-                    return
-                buffer += chunk
-            line, _, buffer = buffer.partition(b"\n")
-            yield fastjson.loads(line)
-            allowed = timeout
-    except TimeoutError:
-        yield {"fault": f"NVML gave no answer within {allowed:g} s", "end": "hang"}
-    finally:
-        os.close(fd)
-        children.end_child(pid)
+def hang(seconds: float) -> Failure:
+    return Failure(f"NVML gave no answer within {seconds:g} s", HANG)
 
 
-def _ask(settings: Settings, driver: Driver, wanted: Sequence[int | str] | None) -> tuple[str, list[Answer]]:
-    """The CUDA version, and an answer for each index or UUID wanted, or for every GPU."""
-    cuda = ""
-    answers: list[Answer] = []
-    # Some drivers wake every GPU as NVML starts, which takes seconds for each.
-    to_start = settings.nvml_timeout * max(1, len(procfs.bus_ids(settings.host_root)) / 4)
-    while True:
-        rest = fastjson.dumps(None if wanted is None else list(wanted[len(answers) :])).decode()
-        command = [*python_command("gpu_runtime.node.nvml.child"), rest, *nvml_libraries(driver)]
-        stream = read_answers(command, to_start, settings.nvml_timeout)
+class Child:
+    """One NVML child, running one of `queries.QUERIES`. It dies with the thread that made it."""
+
+    def __init__(self, query: str, question: dict[str, Any], libraries: Sequence[str]) -> None:
+        arguments = [query, fastjson.dumps(question).decode(), *libraries]
+        self._pid, self.fd = children.spawn([*python_command("gpu_runtime.node.nvml.child"), *arguments])
+        self._unfinished_line = b""
+        self._ending: Failure | None = None
+
+    def read(self, deadline: float) -> Iterator[Message]:
+        """Yields the messages that have arrived, or raises TimeoutError if nothing has by `deadline`.
+
+        A message's "failure" is a Failure, and the child's death is reported as one. A fault in our own
+        code is raised instead, as a Refusal of the step `internal`.
+        """
+        chunk = children.read_some(self.fd, deadline)
+        if not chunk:
+            self._ending = self._ending or _explain_ending(self._reap())
+            yield {"failure": self._ending}
+        *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
+        for message in map(fastjson.loads, lines):
+            if bug := message.get("bug"):
+                cause = ChildTraceback(bug["traceback"])
+                raise Refusal(f"in the NVML child: {bug['cause']}", cure=bug["cure"], code=bug["code"]) from cause
+            if "failure" in message:
+                message["failure"] = Failure(**message["failure"])
+            yield message
+
+    def messages(self, first_timeout: float, timeout: float) -> Iterator[Message]:
+        """Yields each message as it arrives. One that is late is replaced by a Failure, which is the last."""
+        allowed = first_timeout
         try:
-            head = next(stream)
-            if "fault" in head:
-                if wanted is None or not answers:
-                    raise _not_started(driver, head)
-                # The failed GPU has taken NVML with it. Those that had answered can still be used.
-                rest_failed = {"fault": f"{NOT_ASKED}: {head['fault']}"}
-                return cuda, answers + [rest_failed] * (len(wanted) - len(answers))
-            cuda = head["cuda"]
-            wanted = range(head["count"]) if wanted is None else wanted
-            while len(answers) < len(wanted):
-                answers.append(next(stream))
-                if "end" in answers[-1]:
-                    break
-        finally:
-            stream.close()
-        if len(answers) == len(wanted):
-            return cuda, answers
+            while True:
+                for message in self.read(time.monotonic() + allowed):
+                    allowed = timeout
+                    yield message
+        except TimeoutError:
+            yield {"failure": hang(allowed)}
+
+    def close(self) -> None:
+        os.close(self.fd)
+        self._reap()
+
+    def _reap(self) -> int | None:
+        """Ends the child, only once: its pid may then go to another process."""
+        pid, self._pid = self._pid, 0
+        return children.end_child(pid) if pid else None
 
 
-def _not_started(driver: Driver, head: Answer) -> Refusal:
-    if head.get("end") == "crash":
-        try:
-            # The child ends in the same way when it cannot import this. Importing it does not load NVML.
-            import gpu_runtime.node.nvml.child  # noqa: F401
-        except Exception as error:
-            return Refusal(f"cannot import NVML's Python bindings: {reason(error)}. Reinstall gpu-runtime.")
-    message = (
-        f"NVML, of driver {driver.version}, did not start: {head['fault']}. "
-        "See whether `nvidia-smi` works on the host, and look for NVRM lines in `dmesg`."
-    )
-    if head.get("end") == "hang":
-        return NoAnswer(f"{message} If it is only slow, run nvidia-persistenced or raise nvml-timeout.")
-    return Refusal(message)
+def _explain_ending(status: int | None) -> Failure:
+    """Says why a child ended before its time, from its exit status or its negated signal."""
+    import signal
 
-
-def _gpu(settings: Settings, index: int, answer: Answer) -> Gpu:
-    return Gpu(
-        **{**answer, "mig_devices": tuple(MigDevice(**each) for each in answer["mig_devices"])},
-        index=index,
-        numa_node=procfs.numa_node(settings.host_root, answer["bus_id"]),
-    )
-
-
-def query_gpus(
-    settings: Settings, driver: Driver, listed: list[procfs.GpuInformation]
-) -> tuple[str, list[Gpu]]:
-    """The CUDA version and every GPU. One that NVML cannot describe keeps its place, and is named from procfs."""
-    cuda, answers = _ask(settings, driver, None)
-    healthy = {answer["bus_id"][:-2] for answer in answers if "fault" not in answer}
-    silent = [each for each in listed if each.bus_id[:-2] not in healthy]
-    if len(silent) > len(answers) - len(healthy):
-        # Inside a container, NVML also omits the GPUs that were not granted. Those have no node.
-        silent = [
-            each for each in silent if os.path.exists(under(settings.dev_root, f"/dev/nvidia{each.minor}"))
-        ]
-    if len(silent) > len(answers) - len(healthy):
-        # NVML has dropped a GPU, which would shift the indices after it. They follow PCI order.
-        by_bus = {answer["bus_id"]: answer for answer in answers if "fault" not in answer}
-        by_bus.update({each.bus_id: {"fault": "NVML does not list it"} for each in silent})
-        answers = [by_bus[bus_id] for bus_id in sorted(by_bus)]
-
-    gpus = []
-    for index, answer in enumerate(answers):
-        if "fault" not in answer:
-            gpus.append(_gpu(settings, index, answer))
-            continue
-        known = silent.pop(0) if silent else procfs.GpuInformation("unknown", "Unknown", None, None, False)
-        minor = -1 if known.minor is None else known.minor
-        numa = procfs.numa_node(settings.host_root, known.bus_id)
-        gpus.append(
-            Gpu(
-                index,
-                minor,
-                known.uuid or "",
-                known.bus_id,
-                known.model,
-                numa_node=numa,
-                fault=answer["fault"],
-            )
+    if status is None:
+        return Failure("NVML crashed", CRASH)
+    if status == _UNCAUGHT_EXCEPTION:
+        raise Refusal(
+            "Python could not run the NVML child",
+            cure="Reinstall gpu-runtime.",
+            code="internal.broken-installation",
         )
-    return cuda, gpus
+    if status >= 0:
+        return Failure(f"NVML crashed (exit status {status})", CRASH)
+    name = {known.value: known.name for known in signal.Signals}.get(-status, f"signal {-status}")
+    if name in _SENT_FROM_OUTSIDE:
+        return Failure(f"the NVML child was killed by {name}", KILLED)
+    return Failure(f"NVML crashed ({name})", CRASH)
 
 
-def query_again(settings: Settings, driver: Driver, gpus: list[Gpu]) -> list[Gpu]:
-    """The same GPUs as they are now, with their MIG devices."""
-    _, answers = _ask(settings, driver, [gpu.uuid for gpu in gpus])
-    return [
-        gpu._replace(fault=answer["fault"]) if "fault" in answer else _gpu(settings, gpu.index, answer)
-        for gpu, answer in zip(gpus, answers, strict=True)
-    ]
+def ask(
+    query: str, libraries: Sequence[str], gpus: Sequence[int | str] | None, timeout: float, gpu_count: int
+) -> Answers | Failure:
+    """Puts a query about each of `gpus`, which are indices or UUIDs, or about every GPU.
+
+    A GPU that hangs or crashes the child costs only its own answer: a new child goes on with the rest.
+    The result is a Failure only if NVML does not start at all, or the child is killed.
+    """
+    cuda_version = ""
+    by_gpu: dict[Any, Any] = {}
+    pending = None if gpus is None else list(gpus)
+    while pending is None or pending:
+        answered = [gpu for gpu, answer in by_gpu.items() if not isinstance(answer, Failure)]
+        child = Child(query, {"gpus": pending, "answered": answered}, libraries)
+        try:
+            messages = child.messages(time_to_start(timeout, gpu_count), timeout)
+            started = next(messages)
+            failure: Failure | None = started.get("failure")
+            if failure and not by_gpu:
+                return failure
+            if failure:
+                # The failed GPU has taken NVML with it. Those that had answered can still be used.
+                text = f"NVML did not start again after another GPU failed: {failure.text}"
+                by_gpu |= dict.fromkeys(pending or (), Failure(text, NOT_ASKED, failure.number))
+                break
+            cuda_version = started["cuda"]
+            pending = list(range(started["count"])) if pending is None else pending
+            while pending and (failure is None or failure.kind == ERROR):
+                message = next(messages)
+                failure = message.get("failure")
+                if failure and failure.kind == KILLED:
+                    return failure
+                by_gpu[pending.pop(0)] = failure or message["answer"]
+        finally:
+            child.close()
+    return Answers(cuda_version, by_gpu)
+
+
+def ask_about_each(query: str, libraries: Sequence[str], uuids: list[str], timeout: float) -> dict[str, Any]:
+    """Gives a query's answers by UUID, without the GPUs that give none. Only a fault of our own is raised."""
+    answers = ask(query, libraries, uuids, timeout, len(uuids))
+    if isinstance(answers, Failure):
+        return {}
+    return {uuid: answer for uuid, answer in answers.by_gpu.items() if not isinstance(answer, Failure)}
+
+
+class NoAnswer(Refusal):  # TRANSITIONAL
+    pass
+
+
+def query_gpus(settings: Any, driver: Driver, _: object) -> tuple[str, list[Any]]:  # TRANSITIONAL
+    from gpu_runtime.node.nvml.gpus import describe_all
+
+    report = describe_all(settings, driver)
+    return report.cuda_version, list(report.gpus)

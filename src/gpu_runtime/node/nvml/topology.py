@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpu_runtime.node.model import Gpu
-from gpu_runtime.node.nvml.ask import ask_about_each
+from gpu_runtime.node.nvml.client import ask_about_each
 
 _PER_NVLINK = 100
 _SAME_BOARD, _SAME_NUMA_NODE, _SAME_SYSTEM = 60, 20, 10
@@ -13,11 +13,11 @@ _SAME_BOARD, _SAME_NUMA_NODE, _SAME_SYSTEM = 60, 20, 10
 _BY_ANCESTOR = {0: _SAME_BOARD, 10: 50, 20: 40, 30: 30, 40: _SAME_NUMA_NODE, 50: _SAME_SYSTEM}
 
 Links = dict[frozenset[str], int]
-"""By the two UUIDs."""
+"""The score of each pair of GPUs, by their two UUIDs."""
 
 
 def score(links: Links, first: Gpu, second: Gpu) -> int:
-    """Where NVML gave no answer, sysfs still tells the NUMA node."""
+    """Scores the link between two GPUs; higher is better. Where NVML gave no answer, the NUMA nodes decide."""
     if first.uuid == second.uuid:
         return _SAME_BOARD
     guess = _SAME_NUMA_NODE if first.numa_node == second.numa_node else _SAME_SYSTEM
@@ -25,9 +25,9 @@ def score(links: Links, first: Gpu, second: Gpu) -> int:
 
 
 def read_links(libraries: Sequence[str], gpus: Sequence[Gpu], timeout: float) -> Links:
-    """Never fails: a GPU that does not answer is left out."""
+    """Asks NVML how the GPUs are connected. One that does not answer is left out."""
     uuids = [gpu.uuid for gpu in gpus] if len(gpus) > 1 else []
-    answers = ask_about_each("gpu_runtime.node.nvml.topology_child", libraries, uuids, timeout)
+    answers = ask_about_each("topology", libraries, uuids, timeout)
     bus_ids = {gpu.uuid: gpu.bus_id for gpu in gpus}
     return {
         frozenset((uuid, other)): _BY_ANCESTOR.get(level, _SAME_SYSTEM)

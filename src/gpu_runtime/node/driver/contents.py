@@ -1,0 +1,166 @@
+"""What belongs to an NVIDIA driver, where systems keep it, and which capability brings it."""
+
+from gpu_runtime.linux.machine import ARCH, TRIPLET, TRIPLET_32
+
+UTILITY = ("utility",)
+COMPUTE = ("compute", "video")
+VIDEO = ("video",)
+GRAPHICS = ("graphics", "display")
+DISPLAY = ("display",)
+
+_LIBRARIES = (
+    (UTILITY, "libnvidia-ml libnvidia-cfg libnvidia-nscq libnvidia-sandboxutils"),
+    (
+        COMPUTE,
+        "libcuda libcudadebugger libnvidia-opencl libnvidia-fatbinaryloader libnvidia-compiler libnvidia-pkcs11 "
+        "libnvidia-pkcs11-openssl3 libnvidia-nvvm libnvidia-nvvm70 libnvidia-tileiras libnvidia-ptxjitcompiler",
+    ),
+    (COMPUTE + GRAPHICS, "libnvidia-gpucomp libnvidia-allocator"),
+    (VIDEO, "libvdpau_nvidia libnvidia-encode libnvidia-opticalflow libnvcuvid"),
+    (
+        GRAPHICS,
+        "libnvidia-eglcore libnvidia-glcore libnvidia-tls libnvidia-glsi libnvidia-fbc libnvidia-ifr "
+        "libnvidia-rtcore libnvoptix libGLX_nvidia libEGL_nvidia libGLESv2_nvidia libGLESv1_CM_nvidia "
+        "libnvidia-glvkspirv libnvidia-cbl libnvidia-vulkan-producer libnvidia-api libnvidia-egl-gbm "
+        "libnvidia-egl-wayland libnvidia-egl-wayland2 libnvidia-egl-xcb libnvidia-egl-xlib",
+    ),
+    (DISPLAY, "libnvidia-gtk2 libnvidia-gtk3 libnvidia-wayland-client"),
+    (("ngx",), "libnvidia-ngx"),
+)
+# By the file name's part before ".so". One that is not here, with the driver's version, goes to every container.
+LIBRARIES = {stem: capabilities for capabilities, stems in _LIBRARIES for stem in stems.split()}
+
+# Old drivers have these with their version. They would displace the image's vendor-neutral ones.
+NOT_INJECTED = (
+    "libGL",
+    "libEGL",
+    "libGLESv1_CM",
+    "libGLESv2",
+    "libglx",
+    "libglxserver_nvidia",
+    "libnvidia-wfb",
+)
+
+# Names that programs use whether or not the host has them.
+ALIASES = {
+    "libcuda": ("libcuda.so",),
+    "libnvidia-opticalflow": ("libnvidia-opticalflow.so",),
+    "libnvidia-vulkan-producer": ("libnvidia-vulkan-producer.so",),
+    "libGLX_nvidia": ("libGLX_indirect.so.0",),
+}
+
+# Where plug-in loaders look, relative to the library directory, and the capabilities that need it.
+PLUG_INS = {
+    "libnvidia-allocator": ("gbm/nvidia-drm_gbm.so", GRAPHICS),
+    "libvdpau_nvidia": ("vdpau/libvdpau_nvidia.so.1", VIDEO),
+}
+
+LIBRARY_DIRS = (
+    f"/usr/lib/{TRIPLET}",
+    f"/usr/lib/{TRIPLET}/nvidia/current",
+    "/usr/lib64",
+    "/usr/lib",
+    f"/lib/{TRIPLET}",
+    f"/lib/{TRIPLET}/nvidia/current",
+    "/lib64",
+    "/lib",
+    "/",
+    "/usr/lib64/nvidia",
+    "/run/opengl-driver/lib",  # NixOS
+    "/home/kubernetes/bin/nvidia/lib64",  # GKE
+    "/var/lib/nvidia/lib64",  # Container-Optimized OS
+    "/usr/local/nvidia/lib64",
+    f"/snap/docker/current/graphics/lib/{TRIPLET}",
+    f"/usr/lib/{TRIPLET_32}",
+    f"/usr/lib/{TRIPLET_32}/nvidia/current",
+    "/usr/lib32",
+    "/lib32",
+    "/run/opengl-driver-32/lib",
+)
+# Ubuntu's old packages: the name ends in the driver's major version.
+BRANCH_DIRS = ("/usr/lib/nvidia-", "/usr/lib32/nvidia-")
+LIBRARY_SUBDIRS = ("tls", "vdpau")
+
+PROGRAMS = {
+    "nvidia-smi": UTILITY,
+    "nvidia-debugdump": UTILITY,
+    "nvidia-persistenced": UTILITY,
+    "nv-fabricmanager": UTILITY,
+    "nvidia-imex": UTILITY,
+    "nvidia-imex-ctl": UTILITY,
+    "nvidia-cuda-mps-control": COMPUTE,
+    "nvidia-cuda-mps-server": COMPUTE,
+    "nvidia-xconfig": DISPLAY,
+}
+PROGRAM_DIRS = (
+    "/usr/bin",
+    "/usr/sbin",
+    "/bin",
+    "/sbin",
+    "/usr/local/bin",
+    "/usr/local/sbin",
+    "/opt/bin",
+    "/usr/lib/nvidia/current",
+    "/run/current-system/sw/bin",
+    "/",
+)
+
+# {kernel} is the kernel's release. Each holds nvidia/<version>/gsp*.bin.
+FIRMWARE_DIRS = (
+    "/lib/firmware/updates/{kernel}",
+    "/lib/firmware/updates",
+    "/lib/firmware/{kernel}",
+    "/lib/firmware",
+    "/usr/lib/firmware",
+    "/run/current-system/firmware",
+)
+
+DATA_DIRS = (
+    "/etc",
+    "/usr/local/share",
+    "/usr/share",
+    "/run/opengl-driver/share",
+    "/run/opengl-driver/etc",
+    "/",
+)
+# Path below one of DATA_DIRS -> (the container's directory for it, capabilities).
+DATA_FILES = {
+    "OpenCL/vendors/nvidia.icd": ("/etc", COMPUTE + GRAPHICS),
+    "vulkan/icd.d/nvidia_icd.json": ("/etc", GRAPHICS),
+    f"vulkan/icd.d/nvidia_icd.{ARCH}.json": ("/etc", GRAPHICS),
+    "vulkan/icd.d/nvidia_layers.json": ("/etc", GRAPHICS),
+    "vulkan/implicit_layer.d/nvidia_layers.json": ("/etc", GRAPHICS),
+    "glvnd/egl_vendor.d/10_nvidia.json": ("/usr/share", GRAPHICS),
+    "egl/egl_external_platform.d/09_nvidia_wayland2.json": ("/usr/share", GRAPHICS),
+    "egl/egl_external_platform.d/10_nvidia_wayland.json": ("/usr/share", GRAPHICS),
+    "egl/egl_external_platform.d/15_nvidia_gbm.json": ("/usr/share", GRAPHICS),
+    "egl/egl_external_platform.d/20_nvidia_xcb.json": ("/usr/share", GRAPHICS),
+    "egl/egl_external_platform.d/20_nvidia_xlib.json": ("/usr/share", GRAPHICS),
+    "nvidia/nvoptix.bin": ("/usr/share", GRAPHICS),
+    "X11/xorg.conf.d/10-nvidia.conf": ("/usr/share", GRAPHICS),
+    "X11/xorg.conf.d/nvidia-drm-outputclass.conf": ("/usr/share", GRAPHICS),
+}
+
+# {lib} is the driver's library directory. The modules keep the host's path, which the Xorg files above name.
+XORG_DIRS = (
+    "{lib}/nvidia/xorg",
+    "{lib}/xorg",  # Ubuntu's old packages
+    *(
+        f"{base}/modules{updates}/{kind}"
+        for base in ("{lib}/xorg", "/usr/lib/xorg", "/usr/lib64/xorg", "/usr/X11R6/lib", "/usr/X11R6/lib64")
+        for updates in ("", "/updates")
+        for kind in ("drivers", "extensions")
+    ),
+    "/usr/lib/nvidia/current",
+)
+
+SOCKETS = ("nvidia-persistenced/socket", "nvidia-fabricmanager/socket")
+MPS_DIR = "/tmp/nvidia-mps"
+
+# What GPUDirect Storage needs beside its device nodes.
+GDS_FILES = ("/run/udev", "/etc/cufile.json")
+
+
+def stem(name: str) -> str:
+    """Gives a library's name without its version: libcuda, for libcuda.so.1."""
+    return name.partition(".so")[0]

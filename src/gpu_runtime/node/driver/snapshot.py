@@ -1,0 +1,234 @@
+"""A snapshot of the loaded driver's files, so that containers go on starting when an upgrade replaces them.
+
+Each version has a directory in `keep-driver-dir`, with the files and a manifest. Files are only ever added:
+in the middle of an upgrade, what is on disk under an unchanged name may already be the next driver's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from typing import Any
+
+from voluptuous import Required
+
+from gpu_runtime.base.errors import Refusal, reason
+from gpu_runtime.config.validation import Validator, all_of, check, integer, list_of, rule, table, text
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.linux import cache, files
+from gpu_runtime.linux.mounts import read_mounts
+from gpu_runtime.node import procfs
+from gpu_runtime.node.driver.contents import stem
+from gpu_runtime.node.driver.discover import discover_driver
+from gpu_runtime.node.model import Driver, DriverFile, Library
+
+_FORMAT = 1
+_MANIFEST = "manifest.json"
+_IN_RAM = ("tmpfs", "ramfs", "rootfs", "devtmpfs")
+# A manifest has this in place of the capabilities of a library that is `only_if_needed`.
+_ONLY_IF_NEEDED = ("dependency",)
+
+_NAMES = all_of(list_of(text), tuple)
+_LIBRARY = table(
+    {Required(key): text for key in ("source", "name", "soname")}
+    | {Required(key): _NAMES for key in ("aliases", "needs", "capabilities")}
+    | {Required("bits"): integer()}
+)
+_FILE = table(
+    {Required(key): text for key in ("kind", "source", "path")} | {Required("capabilities"): _NAMES, "library": text}
+)
+_SCHEMA = table(
+    {
+        Required("version"): rule(str(_FORMAT), lambda version: version == _FORMAT),
+        Required("driver_root"): text,
+        Required("libraries"): list_of(_LIBRARY),
+        Required("files"): list_of(_FILE),
+    },
+    allow_unknown=True,
+)
+# All that a manifest of any version must tell, for its snapshot to be freed.
+_OWNER_SCHEMA = table({Required("driver_root"): text}, allow_unknown=True)
+
+
+def _directory(settings: Settings, version: str) -> str:
+    return os.path.join(settings.keep_driver_dir, version)
+
+
+def _read_manifest(directory: str, schema: Validator) -> Any:
+    return check(json.loads(files.read_bytes(f"{directory}/{_MANIFEST}")), schema)
+
+
+def _library_from_row(row: dict[str, Any]) -> Library:
+    if row["capabilities"] == _ONLY_IF_NEEDED:
+        return Library(**row, only_if_needed=True)  # TRANSITIONAL: capabilities=()
+    return Library(**row)
+
+
+def _row_of(item: Library | DriverFile, source: str) -> dict[str, Any]:
+    row = item._asdict() | {"source": source}
+    if row.pop("only_if_needed", False):
+        row["capabilities"] = _ONLY_IF_NEEDED
+    row.pop("feature", "")  # only a Node's services have one
+    return row
+
+
+def _read_snapshot(settings: Settings, version: str) -> Driver | None:
+    """Reads the snapshot of a version, provided that it is whole and only root or we could have written it."""
+    directory = _directory(settings, version)
+    owners = (0, os.geteuid(), os.stat("/").st_uid)
+    try:
+        for status in map(os.stat, (settings.keep_driver_dir, directory, f"{directory}/{_MANIFEST}")):
+            if status.st_uid not in owners or status.st_mode & 0o022:
+                return None
+        manifest = _read_manifest(directory, _SCHEMA)
+        if _is_noexec(directory) or manifest["driver_root"] != settings.driver_root:
+            return None
+        libraries = tuple(map(_library_from_row, manifest["libraries"]))
+        if not all(os.path.getsize(library.source) for library in libraries):
+            return None
+    except (OSError, ValueError):
+        return None
+    driver = Driver(version, libraries, tuple(DriverFile(**row) for row in manifest["files"]))
+    return driver if all(map(os.path.isfile, _sources(driver))) else None
+
+
+def _sources(driver: Driver) -> list[str]:
+    return [library.source for library in driver.libraries] + [file.source for file in driver.files]
+
+
+def _combined(snapshot: Driver, found: Driver) -> Driver:
+    """Adds to a snapshot whatever has been installed since it was taken."""
+    stems = {(library.bits, stem(library.name)) for library in snapshot.libraries}
+    paths = {file.path for file in snapshot.files}
+    libraries = tuple(library for library in found.libraries if (library.bits, stem(library.name)) not in stems)
+    others = tuple(file for file in found.files if file.path not in paths)
+    return Driver(snapshot.version, snapshot.libraries + libraries, snapshot.files + others)
+
+
+def discover_with_snapshot(settings: Settings, version: str) -> tuple[Driver, dict[str, object]]:
+    """Does as `discover_driver` does, but the snapshot comes first, and is enough by itself."""
+    manifest = f"{_directory(settings, version)}/{_MANIFEST}"
+    stamps: dict[str, object] = {manifest: files.stamp(manifest)}
+    snapshot = _read_snapshot(settings, version)
+    if snapshot:
+        stamps |= {path: files.stamp(path) for path in map(os.path.dirname, _sources(snapshot))}
+    try:
+        found, searched = discover_driver(settings, version)
+    except Refusal:
+        if snapshot is None:
+            raise
+        return snapshot, stamps
+    return _combined(snapshot, found) if snapshot else found, stamps | searched
+
+
+def keep_driver(settings: Settings) -> str | None:
+    """Takes a snapshot of the loaded driver, and frees any other. Gives the directory if it was added to."""
+    version = procfs.driver_version(settings.host_root)
+    if version and not settings.keep_driver:
+        # The loaded driver's may be the only copy left, and the setting may be off only for a moment.
+        free_snapshots(settings, but=version)
+    if not settings.keep_driver or version is None:
+        return None
+    directory = _directory(settings, version)
+    try:
+        _require_fit_place(settings.keep_driver_dir)
+        lock = cache.open_state_dir(settings.keep_driver_dir, create=True)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            free_snapshots(settings, but=version)
+            driver, _ = discover_with_snapshot(settings, version)
+            if all(files.is_within(source, directory) for source in _sources(driver)):
+                return None
+            _write(settings, driver, directory)
+        finally:
+            os.close(lock)
+    except OSError as error:
+        raise Refusal(
+            f"cannot keep the driver's files: {reason(error)}", cure="Check keep-driver-dir and its free space.", code="node.snapshot-unwritable",
+        ) from error
+    return directory
+
+
+def free_snapshots(settings: Settings, but: str = "") -> None:
+    """Removes the snapshots of all versions `but` one. Running containers keep what they have mounted.
+
+    A snapshot that was made for another driver-root is not ours to free.
+    """
+    for version in files.list_names(settings.keep_driver_dir):
+        directory = _directory(settings, version)
+        if version == but or not version.replace(".", "").isdigit():
+            continue
+        try:
+            ours = _read_manifest(directory, _OWNER_SCHEMA)["driver_root"] == settings.driver_root
+        except (OSError, ValueError):
+            ours = settings.keep_driver and os.path.isdir(f"{directory}/lib64")  # never finished
+        if ours:
+            shutil.rmtree(directory, ignore_errors=True)
+    if not but:
+        with contextlib.suppress(OSError):
+            os.rmdir(settings.keep_driver_dir)
+
+
+def _is_noexec(path: str) -> bool:
+    """Whether `path` is, or would be, on a noexec mount. No library loads from there, even in a container."""
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
+
+
+def _require_fit_place(directory: str) -> None:
+    holding = [mount for mount in read_mounts() if files.is_within(os.path.realpath(directory), mount.point)]
+    # The deepest mount point counts, and of several mounts there, the last.
+    filesystem = max(reversed(holding), key=lambda mount: len(mount.point)).filesystem if holding else ""
+    if filesystem in _IN_RAM:
+        raise Refusal(
+            f"the driver's files are not kept, because {directory} is in RAM ({filesystem})",
+            cure="Set keep-driver-dir to a directory on a disk, or keep-driver to false.", code="node.snapshot-in-ram",
+        )
+    if _is_noexec(directory):
+        raise Refusal(
+            f"the driver's files are not kept, because {directory} is mounted noexec",
+            cure="Set keep-driver-dir to a directory that programs can run from, or keep-driver to false.", code="node.snapshot-noexec",
+        )
+
+
+def _copy(source: str, target: str) -> None:
+    shutil.copyfile(source, target)
+    with open(target, "rb") as copy:
+        os.fchmod(copy.fileno(), os.stat(source).st_mode & 0o755)
+        # The copy is preferred to the original, so after a power cut the manifest must not name half a file.
+        os.fsync(copy.fileno())
+
+
+def _write(settings: Settings, driver: Driver, directory: str) -> None:
+    """Links or copies the driver's files into `directory`, and writes the manifest last."""
+
+    def keep(source: str, name: str) -> str:
+        if files.is_within(source, directory):
+            return source
+        target, temporary = f"{directory}/{name}", f"{directory}/{files.TEMPORARY_PREFIX}file"
+        os.makedirs(os.path.dirname(target), 0o755, exist_ok=True)
+        files.discard(temporary)
+        try:
+            try:
+                os.link(source, temporary)
+            except OSError:
+                _copy(source, temporary)
+            os.rename(temporary, target)
+        finally:
+            files.discard(temporary)
+        return target
+
+    os.makedirs(directory, exist_ok=True)
+    os.chown(directory, os.geteuid(), -1)
+    os.chmod(directory, 0o755)
+    manifest = {
+        "version": _FORMAT,
+        "driver_root": settings.driver_root,
+        "libraries": [_row_of(library, keep(library.source, f"lib{library.bits}/{library.name}")) for library in driver.libraries],
+        "files": [_row_of(file, keep(file.source, f"files{file.path}")) for file in driver.files],
+    }
+    files.replace_file(f"{directory}/{_MANIFEST}", json.dumps(manifest, indent=1).encode(), durable=True)

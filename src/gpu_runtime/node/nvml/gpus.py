@@ -1,0 +1,116 @@
+"""Describes the node's GPUs from NVML's answers, and from procfs where NVML has none."""
+
+from __future__ import annotations
+
+import os
+
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.linux.files import under
+from gpu_runtime.node import procfs
+from gpu_runtime.node.model import Driver, Gpu, GpuReport, MigDevice, ProcfsGpu, gpu_path
+from gpu_runtime.node.nvml import client
+from gpu_runtime.node.nvml.client import Answers, Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+_NO_PERMISSION = 4  # NVML_ERROR_NO_PERMISSION, in nvml.h
+_UNIDENTIFIED = ProcfsGpu(bus_id="unknown", model="Unknown", uuid=None, minor=None, excluded=False)
+
+
+def describe_all(settings: Settings, driver: Driver) -> GpuReport:
+    """Describes every GPU. One that has failed keeps its index, and is named from procfs."""
+    listed = procfs.list_gpus(settings.host_root)
+    answers = _ask(settings, driver, None)
+    rows = match_with_procfs(list(answers.by_gpu.values()), listed, settings.dev_root)
+    gpus = tuple(
+        _failed_gpu(settings, index, answer, known) if known else _working_gpu(settings, index, answer)
+        for index, (answer, known) in enumerate(rows)
+    )
+    return _report(answers.cuda_version, gpus, [answer for answer, _ in rows])
+
+
+def describe_again(settings: Settings, driver: Driver, gpus: Sequence[Gpu]) -> GpuReport:
+    """Describes GPUs that are already known as they are now, with their MIG devices."""
+    answers = _ask(settings, driver, [gpu.uuid for gpu in gpus])
+    current = tuple(
+        gpu._replace(fault=answer.text)
+        if isinstance(answer := answers.by_gpu[gpu.uuid], Failure)
+        else _working_gpu(settings, gpu.index, answer)
+        for gpu in gpus
+    )
+    return _report(answers.cuda_version, current, [answers.by_gpu[gpu.uuid] for gpu in gpus])
+
+
+def match_with_procfs(
+    answers: list[Any], listed: list[ProcfsGpu], dev_root: str
+) -> list[tuple[Any, ProcfsGpu | None]]:
+    """Lists NVML's answers in the order of the GPUs' indices, and pairs each Failure with the GPU it is about.
+
+    A Failure names no GPU. But NVML and procfs both follow PCI order, so the failures belong, in turn,
+    to the GPUs in procfs that no answer describes.
+    """
+    described = [answer for answer in answers if not isinstance(answer, Failure)]
+    failure_count = len(answers) - len(described)
+    slots = {_pci_slot(answer["bus_id"]) for answer in described}
+    undescribed = [gpu for gpu in listed if _pci_slot(gpu.bus_id) not in slots]
+    if len(undescribed) > failure_count:
+        # Inside a container, NVML omits the GPUs that were not granted. Those have no node, and are not ours.
+        undescribed = [gpu for gpu in undescribed if os.path.exists(under(dev_root, gpu_path(gpu)))]
+    some_were_dropped = len(undescribed) > failure_count
+    if some_were_dropped:
+        # A GPU that NVML drops from its list gets its place back, or the indices after it would shift.
+        by_bus_id = {answer["bus_id"]: answer for answer in described}
+        by_bus_id |= {gpu.bus_id: Failure("NVML does not list it") for gpu in undescribed}
+        answers = [by_bus_id[bus_id] for bus_id in sorted(by_bus_id)]
+    in_turn = iter(undescribed)
+    return [(answer, next(in_turn, _UNIDENTIFIED) if isinstance(answer, Failure) else None) for answer in answers]
+
+
+def _pci_slot(bus_id: str) -> str:
+    """Drops the PCI function, which NVML does not report."""
+    return bus_id.rpartition(".")[0]
+
+
+def _report(cuda_version: str, gpus: tuple[Gpu, ...], answers: list[Any]) -> GpuReport:
+    not_asked = frozenset(
+        gpu.index
+        for gpu, answer in zip(gpus, answers, strict=True)
+        if isinstance(answer, Failure) and answer.kind == client.NOT_ASKED
+    )
+    return GpuReport(cuda_version, gpus, not_asked)
+
+
+def _working_gpu(settings: Settings, index: int, answer: dict[str, Any]) -> Gpu:
+    fields = answer | {"mig_devices": tuple(MigDevice(**mig) for mig in answer["mig_devices"])}
+    return Gpu(**fields, index=index, numa_node=procfs.numa_node(settings.host_root, answer["bus_id"]))
+
+
+def _failed_gpu(settings: Settings, index: int, failure: Failure, known: ProcfsGpu) -> Gpu:
+    minor = -1 if known.minor is None else known.minor
+    numa_node = procfs.numa_node(settings.host_root, known.bus_id)
+    return Gpu(index, minor, known.uuid or "", known.bus_id, known.model, numa_node=numa_node, fault=failure.text)
+
+
+def _ask(settings: Settings, driver: Driver, uuids: list[str] | None) -> Answers:
+    gpu_count = len(procfs.bus_ids(settings.host_root))
+    answers = client.ask("describe", client.nvml_libraries(driver), uuids, settings.nvml_timeout, gpu_count)
+    if isinstance(answers, Failure):
+        raise _refusal(driver, answers)
+    return answers
+
+
+def _refusal(driver: Driver, failure: Failure) -> Refusal:
+    if failure.kind == client.KILLED:
+        cure = "Try again. If nobody killed it, look for the OOM killer in `dmesg`."
+        return Refusal(failure.text, cure=cure, code="node.nvml-killed")
+    cause = f"NVML, of driver {driver.version}, did not start: {failure.text}"
+    cure = "See whether `nvidia-smi` works on the host, and look for NVRM lines in `dmesg`."
+    if failure.kind == client.HANG:
+        cure += " If it is only slow, run nvidia-persistenced or raise nvml-timeout."
+        return client.NoAnswer(cause, cure=cure, code="node.nvml-hung")  # TRANSITIONAL: a plain Refusal
+    code = "node.nvml-no-permission" if failure.number == _NO_PERMISSION else "node.nvml-failed"
+    return Refusal(cause, cure=cure, code=code)

@@ -1,0 +1,263 @@
+"""What the NVML child can be asked. Only the child imports this module.
+
+To add a query, write a function and put it in QUERIES. One that changes a GPU fits `_for_each_gpu` too:
+the client never puts the same GPU to a second child.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import pynvml
+
+from gpu_runtime.node.model import BRANDS
+
+T = TypeVar("T")
+Question = dict[str, Any]
+Send = Callable[..., None]
+
+_UNAVAILABLE = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+)
+_BRAND_BY_NUMBER = dict(enumerate(BRANDS))
+# The fields of nvmlDeviceAttributes_t, by the names that a ResourceSlice gives them.
+_MIG_CAPACITIES = {
+    "multiprocessors": "multiprocessorCount",
+    "copyEngines": "sharedCopyEngineCount",
+    "decoders": "sharedDecoderCount",
+    "encoders": "sharedEncoderCount",
+    "jpegEngines": "sharedJpegCount",
+    "ofaEngines": "sharedOfaCount",
+}
+_NO_INSTANCE = 0xFFFFFFFF
+_EVENT_WAIT_MILLISECONDS = 5000
+
+
+def run(name: str, question: Question, libraries: list[str], send: Send) -> None:
+    """Starts NVML, which is the first of `libraries`, and runs one query."""
+    query = QUERIES[name]
+    try:
+        for companion in libraries[1:]:
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(companion)
+        # pynvml asks the loader for the SONAME, and gets the copy that is already loaded.
+        ctypes.CDLL(libraries[0])
+        pynvml.nvmlInit()
+        cuda, count = pynvml.nvmlSystemGetCudaDriverVersion(), pynvml.nvmlDeviceGetCount()
+    except (OSError, pynvml.NVMLError) as error:
+        send(failure=_failure(error))
+        return
+    send(cuda=f"{cuda // 1000}.{cuda % 1000 // 10}", count=count)
+    if question["gpus"] is None:
+        question["gpus"] = range(count)
+    query(question, send)
+
+
+def _for_each_gpu(ask: Callable[[Any, Question], object], question: Question, send: Send) -> None:
+    """Sends one message for each GPU, so that the parent knows which of them a hang or a crash is due to."""
+    for gpu in question["gpus"]:
+        try:
+            send(answer=ask(_handle_of(gpu), question))
+            question["answered"].append(gpu)
+        except pynvml.NVMLError as error:
+            send(failure=_failure(error))
+
+
+def _handle_of(gpu: int | str) -> Any:
+    if isinstance(gpu, str):
+        return pynvml.nvmlDeviceGetHandleByUUID(gpu)
+    return pynvml.nvmlDeviceGetHandleByIndex(gpu)
+
+
+def _failure(error: Exception) -> dict[str, object]:
+    return {"text": str(error), "number": error.value if isinstance(error, pynvml.NVMLError) else None}
+
+
+def _optional(call: Callable[[], T], default: T) -> T:
+    """Gives `default` if this GPU, this driver or this user cannot have the answer."""
+    try:
+        return call()
+    except pynvml.NVMLError as error:
+        if error.value not in _UNAVAILABLE:
+            raise
+        return default
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _uuid(handle: Any) -> str:
+    return _text(pynvml.nvmlDeviceGetUUID(handle))
+
+
+def _bus_id(pci: Any) -> str:
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+
+
+def _memory(handle: Any) -> int:
+    return _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total, 0)
+
+
+def _mig_mode(handle: Any) -> int | None:
+    """Gives the current mode, or None for a GPU without MIG."""
+    return _optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0], None)
+
+
+def _mig_handles(parent: Any) -> dict[int, Any]:
+    """Gives the handles of a GPU's MIG devices by index. The indices can have gaps."""
+    handles = {}
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        try:
+            handles[index] = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
+        except pynvml.NVMLError as error:
+            if error.value not in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT):
+                raise
+    return handles
+
+
+def _describe(handle: Any, _: Question) -> dict[str, Any]:
+    """Gives the fields of a `Gpu`."""
+    mig_mode = _mig_mode(handle)
+    brand = _optional(lambda: pynvml.nvmlDeviceGetBrand(handle), 0)
+    capability = _optional(lambda: pynvml.nvmlDeviceGetCudaComputeCapability(handle), (0, 0))
+    migs = _mig_handles(handle) if mig_mode else {}
+    return {
+        "minor": pynvml.nvmlDeviceGetMinorNumber(handle),
+        "uuid": _uuid(handle),
+        "bus_id": _bus_id(pynvml.nvmlDeviceGetPciInfo(handle)),
+        "name": _text(pynvml.nvmlDeviceGetName(handle)),
+        "brand": _BRAND_BY_NUMBER.get(brand, "unknown"),
+        "compute_capability": "{}.{}".format(*capability),
+        "memory": _memory(handle),
+        "mig_capable": mig_mode is not None,
+        "mig_enabled": bool(mig_mode),
+        "mig_devices": [_describe_mig(index, mig) for index, mig in migs.items()],
+    }
+
+
+def _describe_mig(index: int, handle: Any) -> dict[str, Any]:
+    return {
+        "index": index,
+        "uuid": _uuid(handle),
+        "profile": _text(_optional(lambda: pynvml.nvmlDeviceGetName(handle), "")).partition(" MIG ")[2],
+        "gpu_instance": pynvml.nvmlDeviceGetGpuInstanceId(handle),
+        "compute_instance": pynvml.nvmlDeviceGetComputeInstanceId(handle),
+        "memory": _memory(handle),
+    }
+
+
+def _details(handle: Any, _: Question) -> dict[str, Any]:
+    """Gives what only a ResourceSlice needs. A MIG device that NVML will not describe is left out."""
+    migs = {}
+    for mig in _mig_handles(handle).values() if _mig_mode(handle) else ():
+        with contextlib.suppress(pynvml.NVMLError):
+            migs[_uuid(mig)] = _mig_details(handle, mig)
+    return {"architecture": _optional(lambda: pynvml.nvmlDeviceGetArchitecture(handle), 0), "migs": migs}
+
+
+def _mig_details(parent: Any, handle: Any) -> dict[str, Any]:
+    instance = pynvml.nvmlDeviceGetGpuInstanceById(parent, pynvml.nvmlDeviceGetGpuInstanceId(handle))
+    info, attributes = pynvml.nvmlGpuInstanceGetInfo(instance), pynvml.nvmlDeviceGetAttributes(handle)
+    return {
+        "profile_id": info.profileId,
+        "start": info.placement.start,
+        "size": info.placement.size,
+        "capacity": {name: getattr(attributes, field) for name, field in _MIG_CAPACITIES.items()},
+    }
+
+
+def _topology(handle: Any, question: Question) -> dict[str, Any]:
+    """Gives the far end of each NVLink, and the PCI ancestor shared with each GPU that has answered already."""
+    ancestors, peers = {}, []
+    for other in question["answered"]:
+        with contextlib.suppress(pynvml.NVMLError):
+            ancestors[other] = pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, _handle_of(other))
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        with contextlib.suppress(pynvml.NVMLError):
+            if pynvml.nvmlDeviceGetNvLinkState(handle, link):
+                peers.append(_bus_id(pynvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link)))
+    return {"peers": peers, "ancestors": ancestors}
+
+
+def _watch(question: Question, send: Send) -> None:
+    """Relays XIDs, and probes each GPU in turn, for ever. A GPU that fails a probe is not probed again.
+
+    It names a GPU before it touches it, so that the parent knows which to blame for a hang or a crash.
+    """
+    handles: dict[str, Any] = {}
+    uuid_by_handle: dict[bytes, str] = {}
+    try:
+        events = _optional(pynvml.nvmlEventSetCreate, None)
+    except pynvml.NVMLError as error:
+        send(failure=_failure(error))
+        return
+
+    def subscribe(uuid: str) -> None:
+        handle = handles[uuid] = _handle_of(uuid)
+        uuid_by_handle[bytes(handle)] = uuid
+        if events is not None:
+            kind = pynvml.nvmlEventTypeXidCriticalError
+            _optional(lambda: pynvml.nvmlDeviceRegisterEvents(handle, kind, events), None)
+
+    if events is not None:
+        threading.Thread(target=_relay_xids, args=(events, uuid_by_handle, send), daemon=True).start()
+    working = list(question["gpus"])
+    while True:
+        for uuid in tuple(working):
+            send(asking=uuid)
+            try:
+                if uuid not in handles:
+                    subscribe(uuid)
+                send(gpu=uuid, mig=_probe(handles[uuid]))
+            except pynvml.NVMLError as error:
+                working.remove(uuid)
+                send(gpu=uuid, failure=_failure(error))
+        send(round=True)
+        time.sleep(question["interval"])
+
+
+def _relay_xids(events: Any, uuid_by_handle: dict[bytes, str], send: Send) -> None:
+    while True:
+        try:
+            event = pynvml.nvmlEventSetWait_v2(events, _EVENT_WAIT_MILLISECONDS)
+            # A GPU that has fallen off the bus can no longer tell its UUID.
+            uuid = uuid_by_handle.get(bytes(event.device)) or _uuid(event.device)
+        except pynvml.NVMLError as error:
+            # The error does not say which GPU has failed. The next probe will.
+            if error.value != pynvml.NVML_ERROR_TIMEOUT:
+                time.sleep(1)
+            continue
+        numbers = (event.gpuInstanceId, event.computeInstanceId)
+        instance = [None if number == _NO_INSTANCE else number for number in numbers]
+        send(gpu=uuid, xid=event.eventData, instance=instance)
+
+
+def _probe(handle: Any) -> list[str] | None:
+    """Makes a GPU answer, and gives the UUIDs of its MIG devices, or None if MIG is off."""
+    # NVML answers some questions from what it remembers, but this one goes to the driver.
+    _memory(handle)
+    if not _mig_mode(handle):
+        return None
+    uuids = []
+    # An instance that is destroyed meanwhile is no fault of the GPU.
+    with contextlib.suppress(pynvml.NVMLError):
+        for mig in _mig_handles(handle).values():
+            uuids.append(_uuid(mig))
+    return uuids
+
+
+QUERIES: dict[str, Callable[[Question, Send], None]] = {
+    "describe": partial(_for_each_gpu, _describe),
+    "details": partial(_for_each_gpu, _details),
+    "topology": partial(_for_each_gpu, _topology),
+    "watch": _watch,
+}

@@ -1,0 +1,106 @@
+"""Builds the Node of a Linux host with NVIDIA's kernel driver, from procfs, the driver's files and NVML."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.linux.confined import Root
+from gpu_runtime.linux.files import under
+from gpu_runtime.node import procfs
+from gpu_runtime.node.cache import GpuCache, load_driver
+from gpu_runtime.node.devices import read_devices
+from gpu_runtime.node.driver import contents
+from gpu_runtime.node.model import DriverFile, Node
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpu_runtime.node.load import Scope
+
+
+def is_present(settings: Settings) -> bool:
+    return procfs.driver_version(settings.host_root) is not None
+
+
+def build_node(settings: Settings, scope: Scope, warnings: list[str], change_host: bool, fresh: bool) -> Node:
+    version = procfs.driver_version(settings.host_root) or _load_driver_module(settings, change_host)
+    driver = load_driver(settings, version)
+    gpu_cache = GpuCache(settings, driver, scope.names)
+    report = gpu_cache.refresh() if fresh else gpu_cache.get(mig=scope.mig)
+    if not report.gpus:
+        raise Refusal(
+            f"the NVIDIA driver {version} is loaded, but NVML finds no GPU",
+            cure="Look for NVRM lines in `dmesg`.",
+            code="node.no-gpu",
+        )
+    majors = procfs.majors(settings.host_root)
+    for module in scope.modules:
+        if module not in majors and module.replace("-", "_") not in procfs.loaded_modules(settings.host_root):
+            _load_further_module(settings, module, warnings, change_host)
+    devices = read_devices(
+        settings, report.gpus, drm=scope.drm, features=scope.features, imex_channels=scope.imex_channels
+    )
+    services = find_services(settings, scope.features)
+    proc_dir = under(settings.host_root, procfs.PROC_DIR)
+    return Node(driver, report.cuda_version, report.gpus, devices, services, proc_dir)
+
+
+def _load_driver_module(settings: Settings, change_host: bool) -> str:
+    """Loads the module `nvidia` if we may, and gives its version."""
+    from gpu_runtime.node.modules import load_module, no_driver
+
+    problem = load_module(settings, "nvidia") if change_host and procfs.pci_gpus(settings.host_root) else ""
+    version = procfs.driver_version(settings.host_root)
+    if version is None:
+        raise no_driver(settings, problem)
+    return version
+
+
+def _load_further_module(settings: Settings, module: str, warnings: list[str], change_host: bool) -> None:
+    """Loads nvidia-uvm or nvidia-modeset if we may. A container can do without only the second."""
+    problem = "a real start would try to load it"
+    if change_host:
+        from gpu_runtime.node.modules import load_module
+
+        problem = load_module(settings, module)
+        if problem and module == "nvidia-uvm":
+            raise Refusal(
+                f"CUDA needs the kernel module {module}, which is not loaded: {problem}",
+                cure=f"Load it with `sudo modprobe {module}`.",
+                code="node.no-uvm",
+            )
+    if problem:
+        warnings.append(f"the kernel module {module} is not loaded, so its nodes are left out: {problem}.")
+
+
+def find_services(settings: Settings, features: frozenset[str]) -> tuple[DriverFile, ...]:
+    """Finds the sockets of the driver's daemons, and other files that come and go while the driver stays."""
+    found = []
+    with Root(settings.driver_root) as root:
+        for name in contents.SOCKETS:
+            for directory in ("/run", "/var/run"):
+                real, status = _locate(root, f"{directory}/{name}")
+                if status and stat.S_ISSOCK(status.st_mode):
+                    source = under(root.path, real)
+                    found.append(DriverFile("socket", source, f"/var/run/{name}", contents.UTILITY))
+                    break
+        # Anyone can create this name, and its owner could swap it for a link before runc mounts it.
+        real, status = _locate(root, contents.MPS_DIR)
+        is_trusted = status and real == contents.MPS_DIR and status.st_uid in (0, os.geteuid())
+        if status and is_trusted and stat.S_ISDIR(status.st_mode):
+            found.append(DriverFile("pipes", under(root.path, real), real, contents.COMPUTE))
+    for path in contents.GDS_FILES if "gds" in features else ():
+        sources = (under(prefix, path) for prefix in (settings.driver_root, settings.host_root))
+        if existing := next(filter(os.path.exists, sources), None):
+            kind = "directory" if os.path.isdir(existing) else "data"
+            found.append(DriverFile(kind, existing, path, ("gds",), feature="gds"))  # TRANSITIONAL: ()
+    return tuple(found)
+
+
+def _locate(root: Root, path: str) -> tuple[str, os.stat_result | None]:
+    try:
+        return root.locate(path)
+    except OSError:
+        return path, None
