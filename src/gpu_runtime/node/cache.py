@@ -139,7 +139,9 @@ class GpuCache:
     def _named(self, gpus: tuple[Gpu, ...]) -> Sequence[Gpu]:
         """Gives the GPUs that the names could concern. A name that is not plainly one GPU's could concern any."""
         by_name = {
-            name: gpu for gpu in gpus for name in (str(gpu.index), gpu.uuid.lower(), gpu.bus_id, gpu_path(gpu))
+            name: gpu
+            for gpu in gpus
+            for name in (str(gpu.index), gpu.uuid.lower(), gpu.bus_id, gpu_path(gpu))
         }
         indices = set()
         for name in self._names:
@@ -196,7 +198,9 @@ class _QueryLock:
         try:
             directory = cache.open_state_dir(self._settings.state_dir, create=True)
             try:
-                self._fd = os.open("gpus.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=directory)
+                self._fd = os.open(
+                    "gpus.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=directory
+                )
             finally:
                 os.close(directory)
             if not self._take_or_wait(self._fd):

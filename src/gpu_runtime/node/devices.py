@@ -9,9 +9,9 @@ import os
 import stat
 
 from gpu_runtime.base.errors import reason
-from gpu_runtime.linux import files, identity
 from gpu_runtime.base.versions import is_number
 from gpu_runtime.config.settings import Settings
+from gpu_runtime.linux import files, identity
 from gpu_runtime.linux.files import list_names, read_text, status_of, under
 from gpu_runtime.node import procfs
 from gpu_runtime.node.model import DeviceNode, Devices, Gpu, ProcfsGpu, gpu_path, imex_path, mig_capabilities
@@ -86,7 +86,7 @@ def read_devices(
     capabilities = {}
     if "nvidia-caps" in majors:
         for name, (minor, mode) in _capabilities(host, gpus, features).items():
-            path = f"/dev/nvidia-caps/nvidia-cap{minor}"
+            path = _capability_path(minor)
             capabilities[name] = add(path, majors["nvidia-caps"], minor, (mode, 0, 0))
 
     drm_paths: dict[str, tuple[str, ...]] = {}
@@ -101,6 +101,16 @@ def read_devices(
         nodes.update({node.path: node for node in found})
         feature_paths[feature] = tuple(node.path for node in found)
     return Devices(nodes, drm_paths, capabilities, feature_paths)
+
+
+def capability_paths(host_root: str, gpus: Sequence[Gpu]) -> dict[str, str]:
+    """Gives `Devices.capabilities` for the GPUs' MIG devices, even where /proc/devices lists no nvidia-caps."""
+    capabilities = _capabilities(host_root, gpus, frozenset())
+    return {name: _capability_path(minor) for name, (minor, _) in capabilities.items()}
+
+
+def _capability_path(minor: int) -> str:
+    return f"/dev/nvidia-caps/nvidia-cap{minor}"
 
 
 def _capabilities(

@@ -97,7 +97,9 @@ class SpecWatcher(watcher.Watcher):
         if settings is None:
             return
         driver = watcher.usable_driver(settings)
-        libcuda = [lib.source for lib in driver.libraries if lib.name.startswith("libcuda.")] if driver else []
+        libcuda = (
+            [lib.source for lib in driver.libraries if lib.name.startswith("libcuda.")] if driver else []
+        )
         text = files.read_text(self._output) or ""
         if driver is None or not all(path in text for path in libcuda):
             self._remove_spec()

@@ -64,6 +64,7 @@ def on_host(node: Node, seen: Settings, host: Settings) -> Node:
         files=tuple(file._replace(source=moved(file.source)) for file in node.driver.files),
     )
     nodes = {
-        path: device._replace(source=under(host.dev_root, path)) for path, device in node.devices.nodes.items()
+        path: device._replace(source=under(host.dev_root, path))
+        for path, device in node.devices.nodes.items()
     }
     return node._replace(driver=driver, devices=node.devices._replace(nodes=nodes))

@@ -30,6 +30,9 @@ _LIBRARIES = (
 # By the file name's part before ".so". One that is not here, with the driver's version, goes to every container.
 LIBRARIES = {stem: capabilities for capabilities, stems in _LIBRARIES for stem in stems.split()}
 
+# A driver is installed if it has one of these, with its version in the file's name.
+CORE_LIBRARIES = ("libnvidia-ml", "libcuda")
+
 # Old drivers have these with their version. They would displace the image's vendor-neutral ones.
 NOT_INJECTED = (
     "libGL",

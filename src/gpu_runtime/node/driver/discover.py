@@ -1,4 +1,4 @@
-"""Finds all the files of one driver. Slow, so `load` caches the result."""
+"""Finds all the files of one driver. That is slow, so `node.cache` keeps the result."""
 
 from __future__ import annotations
 
@@ -16,20 +16,22 @@ from gpu_runtime.node.model import Driver, DriverFile, Library
 
 
 def discover_driver(settings: Settings, version: str) -> tuple[Driver, dict[str, object]]:
-    """The driver, and the stamps of the paths that the result depends on."""
+    """Gives the driver, and the stamps of the paths that the result depends on."""
     try:
         root = Root(settings.driver_root)
     except OSError as error:
         raise Refusal(
-            f"cannot open driver-root {reason(error)}", cure="Correct it, or start the driver's container.", code="node.no-driver-root",
+            f"cannot open driver-root {reason(error)}",
+            cure="Correct it, or start the driver's container.",
+            code="node.no-driver-root",
         ) from error
     with root:
         search = Search(root)
         libraries = find_libraries(search, version, settings.library_dirs)
         core = next(
-            each
-            for each in libraries
-            if each.bits == 64 and each.name.startswith(("libcuda.", "libnvidia-ml."))
+            library
+            for library in libraries
+            if library.bits == 64 and contents.stem(library.name) in contents.CORE_LIBRARIES
         )
         library_dir = os.path.dirname(core.source).removeprefix(root.path.rstrip("/")) or "/"
         # Outside a system's own directories, a driver is a prefix with lib/, bin/ and share/ side by side.
@@ -45,7 +47,7 @@ def discover_driver(settings: Settings, version: str) -> tuple[Driver, dict[str,
 
 
 def _existing(search: Search, directories: list[str]) -> list[str]:
-    return [each for each in dict.fromkeys(directories) if each == "/" or search.directory(each)]
+    return [path for path in dict.fromkeys(directories) if path == "/" or search.directory(path)]
 
 
 def _programs(search: Search, prefixes: list[str]) -> list[DriverFile]:
@@ -61,7 +63,7 @@ def _firmware(search: Search, prefixes: list[str], host_root: str, version: str)
     kernel = (read_text(under(host_root, "/proc/sys/kernel/osrelease")) or os.uname().release).strip()
     custom = (read_text(under(host_root, "/sys/module/firmware_class/parameters/path")) or "").strip()
     bases = [custom] if custom.startswith("/") else []
-    bases += [each.format(kernel=kernel) for each in contents.FIRMWARE_DIRS]
+    bases += [pattern.format(kernel=kernel) for pattern in contents.FIRMWARE_DIRS]
     bases += [under(prefix, "/firmware") for prefix in prefixes]
     found: dict[str, DriverFile] = {}
     for directory in _existing(search, [f"{base}/nvidia/{version}" for base in bases]):
@@ -75,7 +77,7 @@ def _firmware(search: Search, prefixes: list[str], host_root: str, version: str)
 def _data_files(search: Search, prefixes: list[str], libraries: list[Library]) -> list[DriverFile]:
     beside = [under(prefix, name) for prefix in prefixes for name in ("/share", "/etc", "/.")]
     directories = _existing(search, [*contents.DATA_DIRS, *map(os.path.normpath, beside)])
-    stems = {contents.stem(each.name) for each in libraries if each.bits == 64}
+    stems = {contents.stem(library.name) for library in libraries if library.bits == 64}
     found = []
     for name, (target, capabilities) in contents.DATA_FILES.items():
         real = search.first_file(directories, name)
@@ -91,6 +93,7 @@ def _data_files(search: Search, prefixes: list[str], libraries: list[Library]) -
 
 
 def _named_library(search: Search, real: str) -> str:
+    """Gives the library that an OpenCL, Vulkan or EGL loader's file names, if it can be told."""
     try:
         data = search.root.read(real, limits.CONFIG_BYTES)
         if real.endswith(".icd"):
@@ -103,7 +106,9 @@ def _named_library(search: Search, real: str) -> str:
 
 
 def _xorg_modules(search: Search, library_dir: str, version: str) -> list[DriverFile]:
-    directories = _existing(search, [each.format(lib=library_dir.rstrip("/")) for each in contents.XORG_DIRS])
+    directories = _existing(
+        search, [pattern.format(lib=library_dir.rstrip("/")) for pattern in contents.XORG_DIRS]
+    )
     found = []
     for name in ("nvidia_drv.so", f"libglxserver_nvidia.so.{version}"):
         for directory in directories:

@@ -11,18 +11,21 @@ from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.elf import Elf, read_elf_in
 from gpu_runtime.linux.machine import ELF_MACHINES
 from gpu_runtime.node.driver import contents
-from gpu_runtime.node.driver.contents import stem
+from gpu_runtime.node.driver.contents import CORE_LIBRARIES, stem
 from gpu_runtime.node.driver.search import Search
 from gpu_runtime.node.model import Library
 
-_CORE = ("libnvidia-ml", "libcuda")
 # The ABI note of the libnvidia-tls that works with today's glibc: Linux 2.3.99.
 _MODERN_TLS = b"".join(number.to_bytes(4, "little") for number in (0, 2, 3, 99))
 
+_Found = dict[tuple[int, str], tuple[str, Elf]]
+"""The real path and the ELF header of each library, by its bits and its stem."""
+
 
 def find_libraries(search: Search, version: str, extra_dirs: tuple[str, ...]) -> list[Library]:
+    """Finds the best file for each library, in each of 32 and 64 bits, or refuses if the core is missing."""
     listings = {path: search.root.names(path) for path in _directories(search, version, extra_dirs)}
-    found: dict[tuple[int, str], tuple[str, Elf]] = {}
+    found: _Found = {}
 
     def consider(directory: str, name: str) -> None:
         real = search.file(os.path.join(directory, name))
@@ -41,14 +44,13 @@ def find_libraries(search: Search, version: str, extra_dirs: tuple[str, ...]) ->
             listed = stem(name) in contents.LIBRARIES
             if name.startswith("lib") and (listed or name.endswith(f".so.{version}")):
                 consider(directory, name)
-    if not any(
-        bits == 64 and real.endswith(version) for (bits, name), (real, _) in found.items() if name in _CORE
-    ):
+    core = (found[64, name][0] for name in CORE_LIBRARIES if (64, name) in found)
+    if not any(real.endswith(version) for real in core):
         raise _mismatch(search, version, listings)
 
     # A library that no table lists and no version marks is still the driver's if one of the others needs it.
     sought: set[str] = set()
-    while wanted := {n for _, elf in found.values() for n in elf.needed if n.startswith("libnv")} - sought:
+    while wanted := _needed_nvidia_libraries(found) - sought:
         sought |= wanted
         for directory, names in listings.items():
             for name in sorted(wanted.intersection(names)):
@@ -60,7 +62,12 @@ def find_libraries(search: Search, version: str, extra_dirs: tuple[str, ...]) ->
     ]
 
 
+def _needed_nvidia_libraries(found: _Found) -> set[str]:
+    return {name for _, elf in found.values() for name in elf.needed if name.startswith("libnv")}
+
+
 def _directories(search: Search, version: str, extra_dirs: tuple[str, ...]) -> list[str]:
+    """Lists the directories to look in: the usual ones, and those where the host's links and linker cache lead."""
     branch = version.partition(".")[0]
     candidates = [*extra_dirs, *contents.LIBRARY_DIRS, *(prefix + branch for prefix in contents.BRANCH_DIRS)]
     search.watch("/etc/ld.so.cache")
@@ -69,10 +76,12 @@ def _directories(search: Search, version: str, extra_dirs: tuple[str, ...]) -> l
     except (OSError, ValueError):
         entries = []
     links = [entry.path for entry in entries if stem(entry.name) in contents.LIBRARIES]
-    links += [f"{directory}/{name}.so.1" for directory in candidates for name in _CORE]
+    links += [f"{directory}/{name}.so.1" for directory in candidates for name in CORE_LIBRARIES]
     candidates += [os.path.dirname(real) for link in links if (real := search.file(link))]
     bases = list(dict.fromkeys(filter(None, map(search.directory, candidates))))
-    below = (search.directory(os.path.join(base, name)) for base in bases for name in contents.LIBRARY_SUBDIRS)
+    below = (
+        search.directory(os.path.join(base, name)) for base in bases for name in contents.LIBRARY_SUBDIRS
+    )
     return list(dict.fromkeys([*bases, *filter(None, below)]))
 
 
@@ -83,16 +92,16 @@ def _driver_version_in(name: str) -> str | None:
 
 
 def _suits(name: str, version: str) -> bool:
-    """Files of another driver never do. Some packages install a library under its SONAME alone."""
+    """Whether a file can be of the driver `version`. Some packages install a library under its SONAME alone."""
     if stem(name) in contents.NOT_INJECTED:
         return False
-    if stem(name) in _CORE:
+    if stem(name) in CORE_LIBRARIES:
         return name.endswith(f".so.{version}")
     return _driver_version_in(name) in (None, version)
 
 
 def _rank(real: str, elf: Elf, version: str) -> tuple[object, ...]:
-    """Among files for one library the highest wins, and then the first found."""
+    """Ranks the files for one library. The highest wins, and among equals the first that was found."""
     name = os.path.basename(real)
     modern = stem(name) == "libnvidia-tls" and any(note.body == _MODERN_TLS for note in elf.notes)
     return name.endswith(version), modern, parse_version(name.partition(".so.")[2]) or ()
@@ -108,41 +117,49 @@ def _library(
     real: str,
     elf: Elf,
     version: str,
-    found: dict[tuple[int, str], tuple[str, Elf]],
+    found: _Found,
     names_on_host: set[str],
 ) -> Library:
     name = os.path.basename(real)
     soname = elf.soname if elf.soname and "/" not in elf.soname else name
     aliases = {*contents.ALIASES.get(stem(name), ()), *names_on_host.intersection([stem(name) + ".so"])}
-    needed = (found.get((elf.bits, stem(each))) for each in elf.needed)
+    needed = (found[key][0] for wanted in elf.needed if (key := (elf.bits, stem(wanted))) in found)
     return Library(
         source=search.host_path(real),
         name=name,
         bits=elf.bits,
         soname=soname,
         aliases=tuple(sorted(aliases - {name, soname})),
-        needs=tuple(os.path.basename(each[0]) for each in needed if each),
-        capabilities=contents.LIBRARIES.get(stem(name), () if name.endswith(version) else ("dependency",)),  # TRANSITIONAL: ()
+        needs=tuple(map(os.path.basename, needed)),
+        capabilities=contents.LIBRARIES.get(
+            stem(name), () if name.endswith(version) else ("dependency",)
+        ),  # TRANSITIONAL: ()
         only_if_needed=stem(name) not in contents.LIBRARIES and not name.endswith(version),
     )
 
 
 def _mismatch(search: Search, version: str, listings: dict[str, list[str]]) -> Refusal:
-    core = (name for names in listings.values() for name in names if stem(name) in _CORE)
+    """Explains why the core libraries of `version` were not found, by the versions that are on disk."""
+    core = (name for names in listings.values() for name in names if stem(name) in CORE_LIBRARIES)
     on_disk = set(filter(None, map(_driver_version_in, core)))
     if version in on_disk:
         return Refusal(
             f"the libraries of driver {version} under {search.root.path} are damaged, unreadable or not "
-            "owned by root", cure="Reinstall the driver.", code="node.libraries-damaged",
+            "owned by root",
+            cure="Reinstall the driver.",
+            code="node.libraries-damaged",
         )
     if on_disk:
         return Refusal(
             f"the loaded NVIDIA kernel module is {version}, but the libraries under {search.root.path} are "
             f"{' and '.join(sorted(on_disk))}: the driver was upgraded while it was loaded",
             cure=f"Reboot or reload the module, or reinstall {version}. "
-            "The setting keep-driver avoids this next time.", code="node.libraries-mismatch",
+            "The setting keep-driver avoids this next time.",
+            code="node.libraries-mismatch",
         )
     return Refusal(
         f"the NVIDIA kernel module {version} is loaded, but its libraries (libnvidia-ml.so.{version}) are not "
-        f"under {search.root.path}", cure="Install them, or say where they are with driver-root or library-dirs.", code="node.libraries-missing",
+        f"under {search.root.path}",
+        cure="Install them, or say where they are with driver-root or library-dirs.",
+        code="node.libraries-missing",
     )

@@ -16,8 +16,8 @@ from typing import Any
 from voluptuous import Required
 
 from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.config.validation import Validator, all_of, check, integer, list_of, rule, table, text
 from gpu_runtime.config.settings import Settings
+from gpu_runtime.config.validation import Validator, all_of, check, integer, list_of, rule, table, text
 from gpu_runtime.linux import cache, files
 from gpu_runtime.linux.mounts import read_mounts
 from gpu_runtime.node import procfs
@@ -38,7 +38,8 @@ _LIBRARY = table(
     | {Required("bits"): integer()}
 )
 _FILE = table(
-    {Required(key): text for key in ("kind", "source", "path")} | {Required("capabilities"): _NAMES, "library": text}
+    {Required(key): text for key in ("kind", "source", "path")}
+    | {Required("capabilities"): _NAMES, "library": text}
 )
 _SCHEMA = table(
     {
@@ -103,7 +104,9 @@ def _combined(snapshot: Driver, found: Driver) -> Driver:
     """Adds to a snapshot whatever has been installed since it was taken."""
     stems = {(library.bits, stem(library.name)) for library in snapshot.libraries}
     paths = {file.path for file in snapshot.files}
-    libraries = tuple(library for library in found.libraries if (library.bits, stem(library.name)) not in stems)
+    libraries = tuple(
+        library for library in found.libraries if (library.bits, stem(library.name)) not in stems
+    )
     others = tuple(file for file in found.files if file.path not in paths)
     return Driver(snapshot.version, snapshot.libraries + libraries, snapshot.files + others)
 
@@ -147,7 +150,9 @@ def keep_driver(settings: Settings) -> str | None:
             os.close(lock)
     except OSError as error:
         raise Refusal(
-            f"cannot keep the driver's files: {reason(error)}", cure="Check keep-driver-dir and its free space.", code="node.snapshot-unwritable",
+            f"cannot keep the driver's files: {reason(error)}",
+            cure="Check keep-driver-dir and its free space.",
+            code="node.snapshot-unwritable",
         ) from error
     return directory
 
@@ -186,12 +191,14 @@ def _require_fit_place(directory: str) -> None:
     if filesystem in _IN_RAM:
         raise Refusal(
             f"the driver's files are not kept, because {directory} is in RAM ({filesystem})",
-            cure="Set keep-driver-dir to a directory on a disk, or keep-driver to false.", code="node.snapshot-in-ram",
+            cure="Set keep-driver-dir to a directory on a disk, or keep-driver to false.",
+            code="node.snapshot-in-ram",
         )
     if _is_noexec(directory):
         raise Refusal(
             f"the driver's files are not kept, because {directory} is mounted noexec",
-            cure="Set keep-driver-dir to a directory that programs can run from, or keep-driver to false.", code="node.snapshot-noexec",
+            cure="Set keep-driver-dir to a directory that programs can run from, or keep-driver to false.",
+            code="node.snapshot-noexec",
         )
 
 
@@ -228,7 +235,10 @@ def _write(settings: Settings, driver: Driver, directory: str) -> None:
     manifest = {
         "version": _FORMAT,
         "driver_root": settings.driver_root,
-        "libraries": [_row_of(library, keep(library.source, f"lib{library.bits}/{library.name}")) for library in driver.libraries],
+        "libraries": [
+            _row_of(library, keep(library.source, f"lib{library.bits}/{library.name}"))
+            for library in driver.libraries
+        ],
         "files": [_row_of(file, keep(file.source, f"files{file.path}")) for file in driver.files],
     }
     files.replace_file(f"{directory}/{_MANIFEST}", json.dumps(manifest, indent=1).encode(), durable=True)

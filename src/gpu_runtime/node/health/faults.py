@@ -50,7 +50,9 @@ class FaultFile:
             try:
                 document = check(json.loads(files.read_bytes(path)), _SCHEMA)
             except (OSError, ValueError, RecursionError) as error:
-                message = f"the faults in {path} cannot be read, and are forgotten: {reason(error)}. Remove it."
+                message = (
+                    f"the faults in {path} cannot be read, and are forgotten: {reason(error)}. Remove it."
+                )
                 structlog.get_logger().warning("warning", message=message)
                 continue
             if document["boot_id"] == self._boot_id:

@@ -111,14 +111,16 @@ class Monitor:
 
     def _retire_watches(self) -> None:
         watched = self._watched_gpus()
-        if self._main and (self._main.ended or self._main.uuids != set(watched)):
-            if self._outgoing:
-                self._main.child.close()
-            self._outgoing, self._main = self._outgoing or self._main, None
         has_successor = self._main and self._main.subscribed
         if self._outgoing and (self._outgoing.ended or not watched or has_successor):
             self._outgoing.child.close()
             self._outgoing = None
+        if self._main and (self._main.ended or self._main.uuids != set(watched)):
+            if self._outgoing or self._main.ended or not watched:
+                self._main.child.close()
+            else:
+                self._outgoing = self._main
+            self._main = None
         if self._trial and (self._trial.ended or self._trial.subscribed):
             self._trial.child.close()
             self._trial = None
@@ -160,6 +162,7 @@ class Monitor:
                 self._cannot_watch(message["failure"].text)
             elif watch is self._main and "round" in message:
                 self.problem = ""
+                self._note_good_round(watch)
         elif "xid" in message:
             self._faults.saw_xid(gpu, message["xid"], *message["instance"])
         elif "failure" in message:
@@ -167,16 +170,22 @@ class Monitor:
         elif watch is self._trial:
             self._next_trial.pop(gpu.uuid, None)
         elif gpu.uuid not in self._next_trial:
-            self._quiet_periods.pop(gpu.uuid, None)
-            self._faults.answered(gpu)
             self._compare_layout(gpu, message["mig"])
+
+    def _note_good_round(self, main: Watch) -> None:
+        """Lets faults end. Sooner than a whole round, a GPU would be offered while its XIDs could be missed."""
+        for uuid in main.uuids.intersection(self._watched_gpus()):
+            self._quiet_periods.pop(uuid, None)
+            self._faults.answered(self._gpus[uuid])
 
     def _suspect(self, gpu: Gpu, why: str) -> None:
         self._faults.failed(gpu, why)
         self._schedule_trial(gpu.uuid)
 
     def _schedule_trial(self, uuid: str) -> None:
-        self._next_trial[uuid] = time.monotonic() + self._policy.quiet_period * self._quiet_periods.get(uuid, 1)
+        self._next_trial[uuid] = time.monotonic() + self._policy.quiet_period * self._quiet_periods.get(
+            uuid, 1
+        )
 
     def _compare_layout(self, gpu: Gpu, layout: list[str] | None) -> None:
         """Calls `on_stale`, once, if a GPU has recovered or its MIG devices are not as they were described.

@@ -96,7 +96,9 @@ class Child:
         for message in map(fastjson.loads, lines):
             if bug := message.get("bug"):
                 cause = ChildTraceback(bug["traceback"])
-                raise Refusal(f"in the NVML child: {bug['cause']}", cure=bug["cure"], code=bug["code"]) from cause
+                raise Refusal(
+                    f"in the NVML child: {bug['cause']}", cure=bug["cure"], code=bug["code"]
+                ) from cause
             if "failure" in message:
                 message["failure"] = Failure(**message["failure"])
             yield message
@@ -160,9 +162,9 @@ def ask(
             messages = child.messages(time_to_start(timeout, gpu_count), timeout)
             started = next(messages)
             failure: Failure | None = started.get("failure")
-            if failure and not by_gpu:
-                return failure
-            if failure:
+            if failure is not None:
+                if not by_gpu:
+                    return failure
                 # The failed GPU has taken NVML with it. Those that had answered can still be used.
                 text = f"NVML did not start again after another GPU failed: {failure.text}"
                 by_gpu |= dict.fromkeys(pending or (), Failure(text, NOT_ASKED, failure.number))
@@ -172,7 +174,7 @@ def ask(
             while pending and (failure is None or failure.kind == ERROR):
                 message = next(messages)
                 failure = message.get("failure")
-                if failure and failure.kind == KILLED:
+                if isinstance(failure, Failure) and failure.kind == KILLED:
                     return failure
                 by_gpu[pending.pop(0)] = failure or message["answer"]
         finally:

@@ -67,7 +67,9 @@ def match_with_procfs(
         by_bus_id |= {gpu.bus_id: Failure("NVML does not list it") for gpu in undescribed}
         answers = [by_bus_id[bus_id] for bus_id in sorted(by_bus_id)]
     in_turn = iter(undescribed)
-    return [(answer, next(in_turn, _UNIDENTIFIED) if isinstance(answer, Failure) else None) for answer in answers]
+    return [
+        (answer, next(in_turn, _UNIDENTIFIED) if isinstance(answer, Failure) else None) for answer in answers
+    ]
 
 
 def _pci_slot(bus_id: str) -> str:
@@ -85,14 +87,18 @@ def _report(cuda_version: str, gpus: tuple[Gpu, ...], answers: list[Any]) -> Gpu
 
 
 def _working_gpu(settings: Settings, index: int, answer: dict[str, Any]) -> Gpu:
-    fields = answer | {"mig_devices": tuple(MigDevice(**mig) for mig in answer["mig_devices"])}
+    fields: dict[str, Any] = answer | {
+        "mig_devices": tuple(MigDevice(**mig) for mig in answer["mig_devices"])
+    }
     return Gpu(**fields, index=index, numa_node=procfs.numa_node(settings.host_root, answer["bus_id"]))
 
 
 def _failed_gpu(settings: Settings, index: int, failure: Failure, known: ProcfsGpu) -> Gpu:
     minor = -1 if known.minor is None else known.minor
     numa_node = procfs.numa_node(settings.host_root, known.bus_id)
-    return Gpu(index, minor, known.uuid or "", known.bus_id, known.model, numa_node=numa_node, fault=failure.text)
+    return Gpu(
+        index, minor, known.uuid or "", known.bus_id, known.model, numa_node=numa_node, fault=failure.text
+    )
 
 
 def _ask(settings: Settings, driver: Driver, uuids: list[str] | None) -> Answers:
