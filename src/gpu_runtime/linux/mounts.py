@@ -9,6 +9,8 @@ from gpu_runtime.linux import files
 
 
 class MountInfo(NamedTuple):
+    """One line of /proc/PID/mountinfo."""
+
     root: str
     point: str
     filesystem: str
@@ -18,7 +20,7 @@ class MountInfo(NamedTuple):
 
 
 def read_mounts(pid: int | None = None) -> list[MountInfo]:
-    """A later one covers an earlier."""
+    """Lists the mounts of a process, by default our own. A later one covers an earlier."""
     mounts = []
     for line in os.fsdecode(files.read_bytes(f"/proc/{pid or 'self'}/mountinfo")).split("\n"):
         before, _, after = (part.split(" ") for part in line.partition(" - "))
