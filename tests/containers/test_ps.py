@@ -39,7 +39,7 @@ def with_nodes(*gpus, path=None, rule=None):
     """As `--device` does it, or with `rule`, as `--privileged` does."""
 
     def edit(spec):
-        numbers = [{"type": "c", "major": 195, "minor": gpu.minor} for gpu in gpus]
+        numbers = [{"type": "c", "major": node.majors["nvidia"], "minor": gpu.minor} for gpu in gpus]
         spec["linux"]["devices"] = [
             each | {"path": path or f"/dev/nvidia{each['minor']}"} for each in numbers
         ]
@@ -67,7 +67,7 @@ def test_every_way_in_is_seen(ps, run_container, launcher, runtime, node, workdi
     privileged = run_container(edit=with_nodes(*node.gpus[5:7], rule={}), **bare)
     without = run_container()
     for container in (wrapped, hooked, without):
-        container.sh(f"mknod /dev/nvidia{node.gpus[7].minor} c 195 {node.gpus[7].minor}")
+        container.sh(f"mknod /dev/nvidia{node.gpus[7].minor} c {node.majors['nvidia']} {node.gpus[7].minor}")
         assert container.open_device(node.gpus[7]) == errno.EPERM
     wrapped.sh(f"rm /dev/nvidia{node.gpus[0].minor}")
     privileged.sh(f"mknod /dev/nvidia{node.gpus[7].minor} c 1 3; ln -s {node.driver_root}/dev /dev/host")
@@ -159,7 +159,7 @@ def test_a_container_whose_state_is_elsewhere_is_shown_and_a_host_service_is_not
 ):
     container = run_container(env=asking_for("2"))
     pid, state = container.state()["pid"], f"/run/{runtime.name}/{container.id}"
-    script = f"mount -t tmpfs none /dev && mknod /dev/nvidia0 c 195 {node.gpus[0].minor} && echo up && cat"
+    script = f"mount -t tmpfs none /dev && mknod /dev/nvidia0 c {node.majors['nvidia']} {node.gpus[0].minor} && echo up && cat"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
     with subprocess.Popen(["unshare", "--mount", "sh", "-c", script], **pipes) as service:

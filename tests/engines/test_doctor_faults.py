@@ -87,7 +87,9 @@ class Site:
 
 def trouble(findings):
     return {
-        name: each["status"] for name, each in findings.items() if each["status"] in ("warning", "failure")
+        name: finding["status"]
+        for name, finding in findings.items()
+        if finding["status"] in ("warning", "failure")
     }
 
 
@@ -289,7 +291,9 @@ def snapshot(site):
 
 def test_a_healthy_node_fills_one_screen_and_is_left_unchanged(site):
     nvswitch(site)
-    site.plant("proc/812", status="Name:\tnv-fabricmanage\nState:\tS (sleeping)\nUid:\t0\t0\t0\t0")
+    site.plant("proc/812", stat="812 (nv-fabricmanage) S 1" + " 0" * 48)
+    site.plant("proc/812/ns")
+    (site.node.root / "proc/812/ns/mnt").symlink_to("mnt:[1]")
     selinux(container_use_xserver_devices="1 1")(site)
     site.machine.need_cdi_spec()
     shutil.rmtree(site.machine.path("/run/gpu-runtime"), ignore_errors=True)
@@ -312,6 +316,61 @@ def test_the_command_given_for_a_missing_node_cures_it(site):
     findings = site.doctor("--run")
     assert trouble(findings) == {}
     assert "probe.ok" in findings
+
+
+def test_a_stale_spec_of_the_device_plugin_is_not_cured_by_overwriting_it(site):
+    stale_spec(site)
+    site.edit(CDI_SPEC, "kind: nvidia.com/gpu", "kind: k8s.device-plugin.nvidia.com/gpu")
+
+    finding = site.doctor()["cdi.stale"]
+
+    assert "cdi generate" not in finding["cure"] + finding["command"]
+    assert finding["status"] == "failure"
+    [verdict] = json.loads(site.machine.run(CTL, "cdi", "validate", "--json").stdout)["specs"]
+    assert (verdict["kind"], verdict["cure"]) == ("k8s.device-plugin.nvidia.com/gpu", finding["cure"])
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [("kind: example.com/fpga # not nvidia.com/gpu", "warning"), ('{"kind": "nvi', "failure")],
+)
+def test_an_invalid_spec_is_a_failure_only_if_it_may_be_the_gpus(site, text, status):
+    site.write(CDI_SPEC, text)
+
+    finding = site.doctor()["cdi.invalid"]
+
+    assert finding["status"] == status
+    assert "cdi generate" not in finding["command"]
+
+
+def test_podman_that_is_not_set_up_is_no_warning_beside_docker(site):
+    site.write("/usr/local/bin/podman", "#!/bin/sh\n")
+    site.machine.path("/usr/local/bin/podman").chmod(0o755)
+    assert trouble(site.doctor()) == {"podman.not-installed": "warning"}
+
+    docker(OURS)(site)
+
+    findings = site.doctor()
+    assert trouble(findings) == {}
+    assert findings["podman.not-installed"]["status"] == "skipped"
+
+
+def test_without_grpcio_containerd_is_judged_by_its_files_and_doctor_says_so(site):
+    (site.directory / "grpc.py").write_text("raise ImportError")
+    site.write("/etc/containerd/config.toml", "version = 2\n")
+    site.start("containerd", "--address", "/run/unused.sock")
+
+    findings = site.doctor(env={"PYTHONPATH": str(site.directory)})
+
+    assert trouble(findings) == {"containerd.not-installed": "warning"}
+    assert "judged by its files" in findings["containerd.unseen"]["cause"]
+    assert "grpcio" in findings["containerd.unseen"]["cause"]
+
+
+def test_a_syntax_error_in_the_configuration_does_not_hide_the_driver(site):
+    site.write(CONFIG, site.machine.path(CONFIG).read_text() + "runtimes: [runc\n")
+
+    assert trouble(site.doctor()) == {"config.invalid": "failure"}
 
 
 def test_an_ordinary_user_is_told_what_could_not_be_seen(site):

@@ -21,15 +21,14 @@ _PROGRAMS = ("sh", "ls")
 _LIBC_PARTS = ("libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1")
 
 
-def make_bundle(directory: Path, devices: str, script: str, ungranted: tuple[int, int] | None = None) -> Path:
-    """`ungranted` is the major and minor of a node that the container gets, as UNGRANTED_NODE, with no rule."""
+def make_bundle(directory: Path, devices: str, script: str, ungranted: tuple[int, int]) -> Path:
+    """Writes the bundle of a container that asks for `devices` and runs the shell's `script`.
+
+    `ungranted` is the major and minor of a node that the container gets, as UNGRANTED_NODE, with no rule.
+    """
     _make_rootfs(directory / "rootfs")
     tmpfs = {"destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["nosuid", "mode=755"]}
-    nodes = (
-        [{"path": UNGRANTED_NODE, "type": "c", "major": ungranted[0], "minor": ungranted[1]}]
-        if ungranted
-        else []
-    )
+    node = {"path": UNGRANTED_NODE, "type": "c", "major": ungranted[0], "minor": ungranted[1]}
     spec = {
         "ociVersion": "1.0.2",
         "process": {
@@ -48,7 +47,7 @@ def make_bundle(directory: Path, devices: str, script: str, ungranted: tuple[int
         "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, tmpfs],
         "linux": {
             "namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")],
-            "devices": nodes,
+            "devices": [node],
             "resources": {"devices": [{"allow": False, "access": "rwm"}]},
         },
     }
@@ -57,18 +56,21 @@ def make_bundle(directory: Path, devices: str, script: str, ungranted: tuple[int
 
 
 def _make_rootfs(rootfs: Path) -> None:
+    """Copies the host's programs into a rootfs, with the libraries that ldd says they need."""
     (rootfs / "usr/bin").mkdir(parents=True)
     for name in _PROGRAMS:
         program = shutil.which(name)
         if program is None or shutil.which("ldd") is None:
             raise Refusal(
-                f"the probe container is made from the host's {name} with ldd, which are not both on PATH."
+                f"the probe container is made from the host's {name} with ldd, which are not both on PATH",
+                cure="Install them, or add their directory to PATH.",
+                code="command.no-probe-programs",
             )
         shutil.copy(program, rootfs / "usr/bin" / name)
         listing = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
         libraries = [Path(path) for path in re.findall(r"(/\S+) \(0x", listing)]
         libraries += [
-            each.parent / part for each in libraries if each.name == "libc.so.6" for part in _LIBC_PARTS
+            libc.parent / part for libc in libraries if libc.name == "libc.so.6" for part in _LIBC_PARTS
         ]
         for library in [*libraries, Path(machine.GLIBC_LOADER)]:
             if library.exists():
@@ -78,6 +80,7 @@ def _make_rootfs(rootfs: Path) -> None:
 
 
 def call_wrapper(config: str, *arguments: str, seconds: float = _SECONDS) -> subprocess.CompletedProcess[str]:
+    """Runs this installation's `gpu-runtime` with the given configuration, and captures what it prints."""
     env = {**os.environ, "GPU_RUNTIME_CONFIG": config}
     command = [*python_command("gpu_runtime.cli.wrapper"), *arguments]
     return subprocess.run(
@@ -92,6 +95,7 @@ def call_wrapper(config: str, *arguments: str, seconds: float = _SECONDS) -> sub
 
 
 def run_bundle(config: str, bundle: Path, seconds: float = _SECONDS) -> subprocess.CompletedProcess[str]:
+    """Runs a bundle to its end. After `seconds` it deletes the container, and raises TimeoutExpired."""
     name, state = f"gpu-runtime-probe-{os.getpid()}", ("--root", str(bundle / "state"))
     try:
         return call_wrapper(config, *state, "run", "--bundle", str(bundle), name, seconds=seconds)

@@ -1,63 +1,77 @@
-"""Verdicts on CDI specs."""
+"""Judges CDI specs, and says what to do about a bad one. `cdi validate` and doctor both report this."""
 
 from __future__ import annotations
 
+import shlex
 from typing import NamedTuple
 
+from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cdi import generate
 from gpu_runtime.cdi.read import read_spec
-from gpu_runtime.cdi.registry import load_registry
+from gpu_runtime.cdi.registry import Registry, load_registry
 from gpu_runtime.cdi.stale import find_stale
+from gpu_runtime.config import documents
 from gpu_runtime.config.settings import Settings
+from gpu_runtime.linux.files import read_bytes
 from gpu_runtime.node.load import load_node, scope_of
+from gpu_runtime.node.model import Node
 from gpu_runtime.request.read import request_for_everything
-
-_MOST_SHOWN = 4
 
 
 class Verdict(NamedTuple):
+    """The state of one spec file. These are the fields of `cdi validate --json`."""
+
     path: str
+    kind: str
+    """As the file states it, such as nvidia.com/gpu. Empty if it cannot be parsed that far."""
     status: str
     """ok, invalid, conflicting or stale."""
     problems: tuple[str, ...] = ()
     cure: str = ""
-
-    def summary(self) -> list[str]:
-        more = len(self.problems) - _MOST_SHOWN
-        return [
-            *self.problems[:_MOST_SHOWN],
-            *([f"and {more} more"] if more > 0 else []),
-            *filter(None, [self.cure]),
-        ]
+    command: str = ""
+    """What writes the spec again, if that is ours to do."""
 
 
 def check_specs(settings: Settings, paths: list[str]) -> list[Verdict]:
-    """With no paths, every spec in cdi-spec-dirs."""
+    """Judges these specs against the node, or with no paths, every spec in cdi-spec-dirs."""
     registry = load_registry(settings.cdi_spec_dirs)
     try:
         node = load_node(settings, scope_of(request_for_everything("CDI", settings)), [])
     except Refusal:
         node = None
-    verdicts = []
-    for path in paths or sorted([*registry.specs, *registry.broken]):
-        try:
-            spec = registry.specs.get(path) or read_spec(path)
-        except ValueError as error:
-            verdicts.append(
-                Verdict(path, "invalid", (str(error),), "Correct or remove it: engines pass it over.")
-            )
-            continue
-        rivals = {other for files in registry.conflicts.values() if path in files for other in files} - {path}
-        if rivals:
-            problems = tuple(f"{other} defines the same devices" for other in sorted(rivals))
-            verdicts.append(
-                Verdict(path, "conflicting", problems, "Remove one of the two: engines accept neither.")
-            )
-        elif stale := find_stale(spec, node):
-            ours = f"Run `gpu-runtime-ctl cdi generate --output {path}`, or let `cdi watch` keep it true."
-            cure = ours if spec["kind"] == generate.KIND else "Have its maker write it again, or remove it."
-            verdicts.append(Verdict(path, "stale", tuple(stale), cure))
-        else:
-            verdicts.append(Verdict(path, "ok"))
-    return verdicts
+    return [_judge(path, registry, node) for path in paths or sorted([*registry.specs, *registry.broken])]
+
+
+def _judge(path: str, registry: Registry, node: Node | None) -> Verdict:
+    try:
+        spec = registry.specs.get(path) or read_spec(path)
+    except ValueError as error:
+        kind, cure = _stated_kind(path), "Correct or remove it: engines pass it over."
+        return Verdict(path, kind, "invalid", (str(error),), cure, _rewrite_command(path, kind))
+    kind = spec["kind"]
+    if others := {other for files in registry.conflicts.values() if path in files for other in files} - {
+        path
+    }:
+        problems = tuple(f"{other} defines the same devices" for other in sorted(others))
+        return Verdict(path, kind, "conflicting", problems, "Remove one of the two: engines accept neither.")
+    if stale := find_stale(spec, node):
+        cure = "Have its maker write it again, or remove it."
+        if command := _rewrite_command(path, kind):
+            cure = f"Run `{command}`, or let `cdi watch` keep it true."
+        return Verdict(path, kind, "stale", tuple(stale), cure, command)
+    return Verdict(path, kind, "ok")
+
+
+def _rewrite_command(path: str, kind: str) -> str:
+    """Gives no command for another kind, such as the device plugin's: `cdi generate` would destroy its names."""
+    return f"gpu-runtime-ctl cdi generate --output {shlex.quote(path)}" if kind == generate.KIND else ""
+
+
+def _stated_kind(path: str) -> str:
+    """Gives the kind of a file that is no valid spec, if it can be parsed and has one."""
+    try:
+        document = documents.load_yaml(read_bytes(path, limits.CDI_SPEC_BYTES))
+    except (OSError, ValueError):
+        return ""
+    return str(document.get("kind") or "") if isinstance(document, dict) else ""

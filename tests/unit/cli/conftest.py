@@ -14,12 +14,12 @@ class Ctl:
         self.config = directory / "in-force.yaml"
         self.config.write_text(f"state-dir: {directory / 'state'}\n")
 
-    def _run(self, arguments):
-        env = Caller().environment() | {"GPU_RUNTIME_CONFIG": str(self.config)}
+    def run(self, *arguments, **variables):
+        env = Caller().environment() | {"GPU_RUNTIME_CONFIG": str(self.config)} | variables
         return Caller().run(CTL, *arguments, env=env, cwd=self.directory)
 
     def output(self, *arguments):
-        result = self._run(arguments)
+        result = self.run(*arguments)
         assert result.returncode == 0, result.stderr
         return result.stdout
 
@@ -27,7 +27,7 @@ class Ctl:
         return json.loads(self.output(*arguments, "--json"))
 
     def refusal(self, *arguments):
-        result = self._run(arguments)
+        result = self.run(*arguments)
         assert (result.returncode, result.stdout) == (1, "")
         [line] = result.stderr.splitlines()
         assert line.startswith("gpu-runtime-ctl: ") and "internal error" not in line

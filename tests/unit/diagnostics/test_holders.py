@@ -6,12 +6,12 @@ import struct
 
 import pytest
 
-from gpu_runtime.diagnostics.ps.model import Container, Pod
-from gpu_runtime.diagnostics.ps.names import Names
-from gpu_runtime.diagnostics.ps.nodes import character_devices
-from gpu_runtime.diagnostics.ps.origins import Origin, Origins
-from gpu_runtime.diagnostics.ps.processes import Process, is_running
-from gpu_runtime.diagnostics.ps.programs import verdict
+from gpu_runtime.diagnostics.ps.access import character_devices
+from gpu_runtime.diagnostics.ps.bpf_interpreter import program_allows
+from gpu_runtime.diagnostics.ps.engine_state import ContainerRef, NameFinder, RefFinder
+from gpu_runtime.diagnostics.ps.report import Pod, RunningContainer
+from gpu_runtime.linux import bpf
+from gpu_runtime.linux.processes import Process
 
 LABELS = {
     "io.kubernetes.pod.namespace": "ml",
@@ -24,7 +24,7 @@ POD = Pod("ml", "train-0", "839d72b2", "main")
 
 def describe(engine, bundle, spec):
     (bundle / "config.json").write_text(spec if isinstance(spec, str) else json.dumps(spec))
-    return Names().describe(7, Origin(engine, "abc", str(bundle)))
+    return NameFinder().describe(7, ContainerRef(engine, "abc", str(bundle)))
 
 
 @pytest.mark.parametrize(
@@ -60,19 +60,25 @@ def test_dockers_labels_count_only_under_cri_dockerd(tmp_path, name, pod):
     ids=["empty", "deep", "list", "kinds"],
 )
 def test_a_broken_bundle_costs_only_the_name(tmp_path, engine, spec):
-    assert describe(engine, tmp_path, spec) == Container(7, engine, "abc")
+    assert describe(engine, tmp_path, spec) == RunningContainer(7, engine, "abc")
 
 
 def test_a_fifo_for_a_spec_is_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "config.json")
 
-    assert Names().describe(7, Origin("runc", "abc", str(tmp_path))) == Container(7, "runc", "abc")
+    assert NameFinder().describe(7, ContainerRef("runc", "abc", str(tmp_path))) == RunningContainer(
+        7, "runc", "abc"
+    )
 
 
 def test_a_process_that_has_gone_is_no_container():
-    gone = Process(2**23, 1, 1, f"/proc/{2**23}", "mnt:[1]")
+    gone = Process(2**23, "sh", 1, 1, f"/proc/{2**23}", "mnt:[1]")
 
-    assert (is_running(gone), character_devices(gone, ()), Origins().of(gone, gone)) == (False, set(), None)
+    assert (gone.is_running(), character_devices(gone, ()), RefFinder().find(gone, gone)) == (
+        False,
+        set(),
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,5 +87,13 @@ def test_a_process_that_has_gone_is_no_container():
 def test_a_device_program_that_is_not_understood_gives_no_verdict(code, offset):
     allow = struct.pack("<BBhiBBhi", 0xB7, 0, 0, 1, 0x95, 0, 0, 0)
 
-    assert verdict(allow, 195, 0) is True
-    assert verdict(struct.pack("<BBhi", code, 0, offset, 0) + allow, 195, 0) is None
+    assert program_allows(allow, 195, 0) is True
+    assert program_allows(struct.pack("<BBhi", code, 0, offset, 0) + allow, 195, 0) is None
+
+
+def test_the_hooks_prefix_allows_its_devices_and_leaves_the_rest_to_the_old_program():
+    deny = struct.pack("<BBhiBBhi", 0xB7, 0, 0, 0, 0x95, 0, 0, 0)
+    program = bpf.allow_prefix([(507, 3), (510, 0)]) + deny
+
+    asked = [(major, minor) for major in (507, 510) for minor in (0, 3)]
+    assert [device for device in asked if program_allows(program, *device)] == [(507, 3), (510, 0)]

@@ -1,4 +1,7 @@
-"""`gpu-runtime-ctl`: the operator's commands, one to a file."""
+"""`gpu-runtime-ctl`: the operator's commands, one to a file. Each parses its arguments and reports.
+
+The first sentence of a command's docstring is its summary in `--help`, which cuts off a long one.
+"""
 
 from __future__ import annotations
 
@@ -47,6 +50,7 @@ def _options(
 
 
 def main() -> None:
+    """Runs a command, and reports any exception in one line. GPU_RUNTIME_DEBUG=1 adds its traceback."""
     try:
         app(prog_name="gpu-runtime-ctl")
     except Exception as error:

@@ -1,3 +1,5 @@
+"""`gpu-runtime-ctl cdi`: generate, list, validate and watch."""
+
 from __future__ import annotations
 
 import sys
@@ -13,11 +15,12 @@ from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.cdi.schema import VERSIONS
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_warnings
 from gpu_runtime.config.load import find_config, load_settings
-from gpu_runtime.diagnostics.specs import check_specs
+from gpu_runtime.diagnostics.specs import Verdict, check_specs
 from gpu_runtime.linux import identity
 
 app = typer.Typer(help="Write, list and check CDI specs.", no_args_is_help=True, rich_markup_mode=None)
 
+_MOST_PROBLEMS = 4
 _WRITABLE_VERSIONS = VERSIONS[VERSIONS.index(generating.DEFAULT_VERSION) :]
 
 
@@ -49,7 +52,9 @@ def generate(
     version: Version = generating.DEFAULT_VERSION,
     hook_path: HookPath = "",
 ) -> None:
-    """Describe this node's GPUs as CDI devices of the kind nvidia.com/gpu.
+    """Describe this node's GPUs as CDI devices.
+
+    Their kind is nvidia.com/gpu.
 
     \b
     Example:
@@ -58,11 +63,10 @@ def generate(
     """
     path = str(output.absolute()) if output else ""
     if encoding not in (None, "yaml", "json"):
-        raise Refusal(f"--format is {encoding}, but must be yaml or json.")
+        raise Refusal(f"--format is {encoding}, but must be yaml or json", code="command.bad-flag")
     if path and publish.encoding_of(path) != (encoding or publish.encoding_of(path)):
-        raise Refusal(
-            f"--format is {encoding}, but --output is {output}. Make them agree, or leave out --format."
-        )
+        cause = f"--format is {encoding}, but --output is {output}"
+        raise Refusal(cause, cure="Make them agree, or leave out --format.", code="command.bad-flag")
     config = find_config()
     settings = load_settings(config)
     hook = publish.hook_command(
@@ -73,10 +77,11 @@ def generate(
     spec = generating.make_spec(node, settings, generating.general_devices(node), hook, version=version)
     if not path:
         sys.stdout.buffer.write(generating.encode_spec(spec, encoding or "yaml"))
-    elif rivals := publish.conflicting_specs(path, spec):
+    elif others := publish.conflicting_specs(path, spec):
         raise Refusal(
-            f"{rivals[0]} already defines these devices, and engines would accept neither spec. "
-            "Remove it, or give it as --output to replace it."
+            f"{others[0]} already defines these devices, and engines would accept neither spec",
+            cure="Remove it, or give it as --output to replace it.",
+            code="cdi.conflict",
         )
     else:
         publish.write_spec(path, spec)
@@ -86,7 +91,9 @@ def generate(
 
 @app.command("list")
 def list_devices(as_json: JsonFlag = False) -> None:
-    """Show the devices of every vendor that the specs in cdi-spec-dirs define.
+    """Show the CDI devices of every vendor.
+
+    They are those that the specs in cdi-spec-dirs define.
 
     \b
     Example:
@@ -94,7 +101,7 @@ def list_devices(as_json: JsonFlag = False) -> None:
     """
     registry = load_registry(load_settings(find_config()).cdi_spec_dirs)
     if as_json:
-        devices = [{"name": name, "spec": each.path} for name, each in sorted(registry.devices.items())]
+        devices = [{"name": name, "spec": device.path} for name, device in sorted(registry.devices.items())]
         print_json({"devices": devices, "broken": registry.broken, "conflicts": registry.conflicts})
         return
     for name in sorted(registry.devices):
@@ -111,7 +118,9 @@ def validate(
     specs: Annotated[list[Path] | None, typer.Argument(help="By default, all in cdi-spec-dirs.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check that specs are valid, agree with each other, and are still true of this node. Exits 1 if not.
+    """Check that specs are valid, and true of this node.
+
+    They must also agree with each other. Exits 1 if one fails.
 
     \b
     Examples:
@@ -119,15 +128,22 @@ def validate(
       gpu-runtime-ctl cdi validate /etc/cdi/nvidia.yaml
     """
     settings = load_settings(find_config())
-    verdicts = check_specs(settings, [str(each.absolute()) for each in specs or ()])
+    verdicts = check_specs(settings, [str(spec.absolute()) for spec in specs or ()])
     if as_json:
-        print_json({"specs": [each._asdict() for each in verdicts]})
+        print_json({"specs": [verdict._asdict() for verdict in verdicts]})
     else:
-        for each in verdicts:
-            print(f"{each.path}: {each.status}", *each.summary(), sep="\n  ")
+        for verdict in verdicts:
+            _print_verdict(verdict)
         if not verdicts:
             print(f"There are no CDI specs in {' or '.join(settings.cdi_spec_dirs)}.")
-    raise typer.Exit(any(each.status != "ok" for each in verdicts))
+    raise typer.Exit(any(verdict.status != "ok" for verdict in verdicts))
+
+
+def _print_verdict(verdict: Verdict) -> None:
+    lines = [f"{verdict.path}: {verdict.status}", *verdict.problems[:_MOST_PROBLEMS]]
+    if len(verdict.problems) > _MOST_PROBLEMS:
+        lines.append(f"and {len(verdict.problems) - _MOST_PROBLEMS} more")
+    print(*filter(None, [*lines, verdict.cure]), sep="\n  ")
 
 
 @app.command()
@@ -137,7 +153,9 @@ def watch(
     hook_path: HookPath = "",
     interval: Annotated[float, typer.Option(min=0.05, help="Seconds between polls.")] = 2,
 ) -> None:
-    """Keep the spec true as the driver is loaded or upgraded and as MIG changes. Runs until it is stopped.
+    """Keep the spec true as the node changes.
+
+    It follows the driver's loading and upgrades, and changes of MIG. It runs until it is stopped.
 
     \b
     Example:

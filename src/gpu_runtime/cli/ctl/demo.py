@@ -1,3 +1,5 @@
+"""`gpu-runtime-ctl demo`: runs the probe container, and narrates what it was granted and refused."""
+
 from __future__ import annotations
 
 import json
@@ -34,10 +36,11 @@ def demo(
         bool, typer.Option("--simulate", help="Use a simulated node even if there are GPUs.")
     ] = False,
 ) -> None:
-    """Start a real container with one GPU, and show that it can reach no other.
+    """Start a container with one GPU, and show its confinement.
 
-    It uses this node's GPUs if a driver is loaded, and otherwise a simulated node. Where it cannot start
-    containers, it says why and shows a dry run.
+    The container is real, and can reach no other GPU. It uses this node's GPUs if a driver is loaded, and
+    otherwise a simulated node. Where it cannot start containers,
+    it says why and shows a dry run.
 
     \b
     Example:
@@ -53,8 +56,8 @@ def demo(
             )
         settings = load_settings(config)
         node = load_node(settings, Scope(), [])
-        gpu = next((each for each in node.gpus if not each.fault), node.gpus[0])
-        other = next((each for each in node.gpus if each is not gpu), None)
+        gpu = next((healthy for healthy in node.gpus if not healthy.fault), node.gpus[0])
+        other = next((second for second in node.gpus if second is not gpu), None)
         print(f"The node has {len(node.gpus)} GPU(s) and driver {node.driver.version}.")
         print(f"The container asks for NVIDIA_VISIBLE_DEVICES={gpu.index}.")
 
@@ -63,7 +66,8 @@ def demo(
         bundle = probe.make_bundle(Path(scratch, "bundle"), str(gpu.index), script, numbers)
         dry_run = probe.call_wrapper(config, "--dry-run", "--bundle", str(bundle))
         if dry_run.returncode:
-            raise Refusal(dry_run.stderr.strip().removeprefix("gpu-runtime: "))
+            said = dry_run.stderr.strip().removeprefix("gpu-runtime: ")
+            raise Refusal(said.rstrip("."), code="command.demo-refused")
         _show_grant(node, gpu, dry_run.stdout)
         obstacle = _obstacle(settings) or _run(config, bundle, gpu, other)
         if obstacle:
@@ -72,6 +76,7 @@ def demo(
 
 
 def _obstacle(settings: Settings) -> str:
+    """Says why no container can be started here, if that is plain in advance."""
     if not identity.is_real_root():
         return "the kernel enforces device rules only for containers that root starts. Run this with sudo."
     try:
@@ -88,33 +93,37 @@ def _show_grant(node: Node, gpu: Gpu, edited: str) -> None:
         for rule in spec["linux"]["resources"]["devices"]
         if rule["allow"]
     ]
-    paths = [each["path"] for each in spec["linux"]["devices"] if each["path"] != probe.UNGRANTED_NODE]
-    mounts = [each for each in spec["mounts"] if "nvidia-host/" in each["destination"]]
+    paths = [entry["path"] for entry in spec["linux"]["devices"] if entry["path"] != probe.UNGRANTED_NODE]
+    mounts = [mount for mount in spec["mounts"] if "nvidia-host/" in mount["destination"]]
     print(f"\nGranted:\n  GPU {gpu.index}         {gpu.name} ({gpu.uuid})")
     print(f"  nodes         {' '.join(paths)}\n  cgroup rules  {', '.join(rules)}")
     print(f"  driver        {len(mounts)} files of {node.driver.version}")
 
 
+def _failed(cause: str, cure: str) -> Refusal:
+    return Refusal(cause, cure=cure, code="command.demo-failed")
+
+
 def _run(config: str, bundle: Path, gpu: Gpu, other: Gpu | None) -> str:
-    """Why the container did not start, or nothing."""
+    """Runs the container and prints what it saw. If it did not start, says why."""
     result = probe.run_bundle(config, bundle)
     if not result.stdout:
         return f"the runtime cannot start containers here. It says: {' '.join(result.stderr.split())}"
     seen, *attempts = result.stdout.split("---\n")
     print("\nInside the container:\n" + textwrap.indent(seen + result.stderr, "  "))
     if len(attempts) != 2:
-        raise Refusal("nvidia-smi failed in the container. See whether it works on the host.")
+        raise _failed("nvidia-smi failed in the container", "See whether it works on the host.")
     granted, refused = (attempt.strip().rpartition(": ")[2] for attempt in attempts)
     outcome = (
         f"allowed by the kernel (then '{granted}', as no real driver is behind it)" if granted else "allowed"
     )
     if granted not in ("", "No such device or address"):
-        raise Refusal(f"the container could not open its own GPU: {granted}.")
+        raise _failed(f"the container could not open its own GPU: {granted}", "Run `gpu-runtime-ctl doctor`.")
     print(f"Opening GPU {gpu.index}, which was granted: {outcome}")
     name = f"GPU {other.index}" if other else "the node of a second GPU"
     if refused != "Operation not permitted":
-        raise Refusal(
-            f"the kernel did not refuse {name}, which was not granted. Is the devices cgroup enabled?"
+        raise _failed(
+            f"the kernel did not refuse {name}, which was not granted", "Is the devices cgroup enabled?"
         )
     print(f"Opening {name}, which was not: refused by the kernel ('{refused}')")
     return ""

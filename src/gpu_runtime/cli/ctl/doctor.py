@@ -1,3 +1,5 @@
+"""`gpu-runtime-ctl doctor`: prints each finding as it is made."""
+
 from __future__ import annotations
 
 import sys
@@ -22,10 +24,10 @@ def doctor(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check every link from PCI device to container engine, and say how to cure what is broken.
+    """Check this host, and say how to cure what is broken.
 
-    It changes nothing, unless --run starts a container, and exits 1 on a failure. Without root, it says what
-    it could not see.
+    It checks every link from PCI device to container engine. It changes nothing, unless --run starts a
+    container, and exits 1 on a failure. Without root, it says what it could not see.
 
     \b
     Examples:
@@ -41,9 +43,7 @@ def doctor(
             _print(check, finding)
     counts = Counter(finding.status for _, finding in findings)
     if as_json:
-        rows = [
-            {"check": check} | {k: v or None for k, v in each._asdict().items()} for check, each in findings
-        ]
+        rows = [_as_json(check, finding) for check, finding in findings]
         totals = {status: counts[status] for status in STATUSES}
         print_json(
             {"ok": not counts[FAILURE], "config": host.config or None, "counts": totals, "findings": rows}
@@ -54,9 +54,13 @@ def doctor(
     raise typer.Exit(1 if counts[FAILURE] else 0)
 
 
+def _as_json(check: str, finding: Finding) -> dict[str, str | None]:
+    return {"check": check} | {field: value or None for field, value in finding._asdict().items()}
+
+
 def _printable(text: str) -> str:
-    """Parts come from files and from other programs, and must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Escapes what could steer the terminal: parts come from files and from other programs."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _print(check: str, finding: Finding) -> None:

@@ -1,3 +1,5 @@
+"""`gpu-runtime-ctl explain`: prints the explanation of a start, for a bundle or for some variables."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -15,7 +17,7 @@ from gpu_runtime.config.load import find_config
 from gpu_runtime.diagnostics import explain as explaining
 from gpu_runtime.diagnostics.explain import Explanation
 from gpu_runtime.oci import spec as specs
-from gpu_runtime.oci.bundle import load_bundle
+from gpu_runtime.oci.bundle import Bundle, load_bundle
 
 
 def explain(
@@ -32,39 +34,44 @@ def explain(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show what a container would get and why, or which step refuses it. Changes nothing; exits 1 on a refusal.
+    """Show what a container would get, and why.
+
+    If the container would be refused, it names the step that refuses, and exits 1. It changes nothing.
 
     \b
     Examples:
       gpu-runtime-ctl explain -e NVIDIA_VISIBLE_DEVICES=0 -e 'NVIDIA_REQUIRE_CUDA=cuda>=12.4'
       gpu-runtime-ctl explain /run/containerd/io.containerd.runtime.v2.task/moby/ID
     """
-    for entry in env or ():
-        if entry.find("=") < 1:
-            raise Refusal(f"-e takes VAR=VALUE, but was given {quoted(entry)}.")
     place = directory or bundle
-    if place or not env:
-        if not place and not os.path.exists("config.json"):
-            raise Refusal(
-                "there is nothing to explain. Name a bundle, or give -e NVIDIA_VISIBLE_DEVICES=all."
-            )
-        subject = load_bundle(str(place or "."))
-        if env:
-            process = specs.get(subject.spec, "process", dict)
-            subject.spec["process"] = process | {
-                "env": [*specs.items(subject.spec, "process.env", str), *env]
-            }
-    else:
-        subject = explaining.bundle_of(env, privileged)
-
-    result = explaining.explain(subject, find_config())
-    if not place and env:
-        result.warnings = [each for each in result.warnings if subject.directory not in each]
+    container = _bundle_to_explain(place, env or [], privileged)
+    result = explaining.explain(container, find_config())
+    if env and not place:
+        # The bundle is made up, so nothing that is said of its files is of use.
+        result.warnings = [warning for warning in result.warnings if container.directory not in warning]
     if as_json:
         print_json(dataclasses.asdict(result))
     else:
         _print(result)
     raise typer.Exit(result.refusal is not None)
+
+
+def _bundle_to_explain(place: Path | None, env: list[str], privileged: bool) -> Bundle:
+    """Gives the bundle at `place` with `env` added, or with only `env`, a made-up one."""
+    for entry in env:
+        if entry.find("=") < 1:
+            cause = f"-e takes VAR=VALUE, but was given {quoted(entry)}"
+            raise Refusal(cause, cure="For example: -e NVIDIA_VISIBLE_DEVICES=0", code="command.bad-flag")
+    if env and not place:
+        return explaining.bundle_of(env, privileged)
+    if not place and not os.path.exists("config.json"):
+        cure = "Name a bundle, or give -e NVIDIA_VISIBLE_DEVICES=all."
+        raise Refusal("there is nothing to explain", cure=cure, code="command.no-bundle")
+    bundle = load_bundle(str(place or "."))
+    if env:
+        process = specs.get(bundle.spec, "process", dict)
+        bundle.spec["process"] = process | {"env": [*specs.items(bundle.spec, "process.env", str), *env]}
+    return bundle
 
 
 def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
@@ -79,6 +86,11 @@ def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
         typer.echo("  " + "  ".join([*cells, typer.style(row[-1], dim=sys.stdout.isatty() and len(row) > 1)]))
 
 
+def _list(title: str, items: list[explaining.Row], *columns: str) -> None:
+    """Prints a section with a row for each item. Each column is a template for the item's fields."""
+    _section(title, [[column.format(**item) for column in columns] for item in items])
+
+
 def _print(result: Explanation) -> None:
     if result.request:
         request = result.request
@@ -86,32 +98,23 @@ def _print(result: Explanation) -> None:
             ("from", request["source"]),
             ("ids", ", ".join(request["ids"]) or ("" if request["cdi_devices"] else "none")),
         ]
-        rows += [(name.replace("_", " "), ", ".join(map(str, request[name]))) for name in list(request)[2:]]
+        for name in ("capabilities", "features", "imex_channels", "cdi_devices"):
+            rows.append((name.replace("_", " "), ", ".join(map(str, request[name]))))
         _section("Request", [row for row in rows if row[1]])
     elif not result.refusal:
         typer.echo("The container asks for no GPU, or for none that it may have, so it gets nothing.")
     if result.node:
-        _section(
-            "Node", [("{gpus} GPU(s), driver {driver_version}, CUDA {cuda_version}".format(**result.node),)]
-        )
-    _section(
-        "GPUs", [(each["asked"], "->", each["index"], each["uuid"], each["name"]) for each in result.gpus]
-    )
-    _section("Requirements", [row for each in result.requirements for row in _requirement_rows(each)])
-    _section(
-        "Device nodes",
-        [(each["path"], "{major}:{minor}".format(**each), each["reason"]) for each in result.devices],
-    )
+        _list("Node", [result.node], "{gpus} GPU(s), driver {driver_version}, CUDA {cuda_version}")
+    _list("GPUs", result.gpus, "{asked}", "->", "{index}", "{uuid}", "{name}")
+    _section("Requirements", [row for check in result.requirements for row in _requirement_rows(check)])
+    _list("Device nodes", result.devices, "{path}", "{major}:{minor}", "{reason}")
     _section("Groups", [(str(gid), "opens a granted node") for gid in result.groups])
-    _section(
-        "Mounts",
-        [(each["destination"], f"{each['reason']}, from {each['source']}") for each in result.mounts],
-    )
-    _section("Links", [(each["path"], f"{each['reason']}, to {each['target']}") for each in result.links])
-    _section("Files written", [(each["path"], each["reason"]) for each in result.files])
-    _section("Environment", [(f"{each['name']}={each['value']}", each["reason"]) for each in result.env])
-    _section("Hooks", [(each["stage"], each["path"], each["reason"]) for each in result.hooks])
-    _section("Warnings", [(each,) for each in result.warnings])
+    _list("Mounts", result.mounts, "{destination}", "{reason}, from {source}")
+    _list("Links", result.links, "{path}", "{reason}, to {target}")
+    _list("Files written", result.files, "{path}", "{reason}")
+    _list("Environment", result.env, "{name}={value}", "{reason}")
+    _list("Hooks", result.hooks, "{stage}", "{path}", "{reason}")
+    _section("Warnings", [(warning,) for warning in result.warnings])
     if result.refusal:
         _section(f"Refused at the step: {result.refusal['step']}", [(result.refusal["message"],)])
 

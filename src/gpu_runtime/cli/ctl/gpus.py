@@ -1,3 +1,5 @@
+"""`gpu-runtime-ctl list`: the node's GPUs and MIG devices."""
+
 from __future__ import annotations
 
 import sys
@@ -10,7 +12,9 @@ from gpu_runtime.plan.select import names_of
 
 
 def list_gpus(as_json: JsonFlag = False) -> None:
-    """Show this node's GPUs and MIG devices, with the names that a request can use.
+    """Show this node's GPUs and MIG devices.
+
+    A request can name one by its index, its UUID or its PCI address.
 
     \b
     Examples:
@@ -41,17 +45,8 @@ def _rows(gpu: Gpu) -> list[tuple[str, ...]]:
     ]
     for mig in gpu.mig_devices:
         branch = ("└ " if mig is gpu.mig_devices[-1] else "├ ") if sys.stdout.isatty() else "  "
-        rows.append(
-            (
-                f"{branch}{gpu.index}:{mig.index}",
-                mig.uuid,
-                f"MIG {mig.profile}",
-                _memory(mig.memory),
-                "",
-                "",
-                "",
-            )
-        )
+        index = branch + Accelerator(gpu, mig).name
+        rows.append((index, mig.uuid, f"MIG {mig.profile}", _memory(mig.memory), "", "", ""))
     return rows
 
 

@@ -23,6 +23,7 @@ def print_warnings(warnings: Iterable[str]) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Prints aligned columns, with a rule below the headings on a terminal."""
     widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
     # A cell that is cut or folded cannot be copied, so a table that does not fit is printed plainly.
     if sys.stdout.isatty() and sum(widths) + 3 * len(widths) <= shutil.get_terminal_size().columns:

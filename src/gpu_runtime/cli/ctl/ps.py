@@ -1,24 +1,24 @@
+"""`gpu-runtime-ctl ps`: prints who holds which GPU, as a table or as JSON."""
+
 from __future__ import annotations
 
 import re
 import sys
 from collections.abc import Callable
 
-from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
 from gpu_runtime.config.load import find_config, load_settings
-from gpu_runtime.diagnostics.ps.find import find_holders
-from gpu_runtime.diagnostics.ps.model import Device, Holding
-from gpu_runtime.kubernetes.common.podresources import Resources, list_resources
+from gpu_runtime.diagnostics.ps.holders import find_holders
+from gpu_runtime.diagnostics.ps.report import HeldDevice, Holding
 
 _LONGEST_CELL = 320  # a namespace and a pod's name
 
 
 def ps(as_json: JsonFlag = False) -> None:
-    """Show which running container holds which GPU or MIG device, under any engine.
+    """Show which running container holds which GPU.
 
-    A container holds a device if it can open it, whether or not it is using it. Without root, only your
-    own containers are shown.
+    It covers MIG devices too, and any engine. A container holds a device if it can open it, whether or not
+    it is using it. Without root, only your own containers are shown.
 
     \b
     Examples:
@@ -26,16 +26,9 @@ def ps(as_json: JsonFlag = False) -> None:
       sudo gpu-runtime-ctl ps | grep shared
       sudo gpu-runtime-ctl ps --json | jq '.holders[] | select(.device.index == "0")'
     """
-    settings = load_settings(find_config())
-    report = find_holders(settings)
-    if any(each.container.pod for each in report.holdings):
-        try:
-            resources = list_resources(settings.kubelet_root_dir)
-            report = report._replace(holdings=[_with_allocation(each, resources) for each in report.holdings])
-        except Refusal as refusal:
-            report.warnings.append(f"allocations are not shown: {refusal}")
+    report = find_holders(load_settings(find_config()))
     if as_json:
-        holders = [_record(holding) for holding in report.holdings]
+        holders = [_as_json(holding) for holding in report.holdings]
         print_json({"holders": holders, "complete": report.complete, "warnings": report.warnings})
         return
     print_warnings(report.warnings)
@@ -47,31 +40,23 @@ def ps(as_json: JsonFlag = False) -> None:
         del columns["POD"]
     if sys.stdout.isatty():  # it would take half of the width
         del columns["UUID"]
-    print_table(list(columns), [[_cell(read(each)) for read in columns.values()] for each in report.holdings])
-
-
-def _with_allocation(holding: Holding, resources: dict[tuple[str, str, str], Resources]) -> Holding:
-    pod, uuid = holding.container.pod, holding.device.uuid
-    given = pod and resources.get((pod.namespace, pod.name, pod.container))
-    if not given or not uuid:
-        return holding
-    return holding._replace(allocated=given.allocated(uuid))
+    print_table(list(columns), [[_cell(read(row)) for read in columns.values()] for row in report.holdings])
 
 
 def _cell(text: str | None) -> str:
-    """One word of printable ASCII, so that no name can steer a terminal or pass for further columns."""
+    """Makes one word of printable ASCII, so that no name can steer a terminal or pass for further columns."""
     if not text:
         return "-"
     text = text if len(text) <= _LONGEST_CELL else text[:_LONGEST_CELL] + "..."
     return text.encode("unicode_escape").decode().replace(" ", r"\x20")
 
 
-def _label(device: Device) -> str:
-    """Its index, or for one that has none, the kernel's numbers."""
-    if device.name:
-        return device.name
-    gpu = str(device.gpu.index) if device.gpu and device.gpu.index >= 0 else f"nvidia{device.slot.minor}"
-    return gpu + (":gi{}/ci{}".format(*device.slot.instance) if device.slot.instance else "")
+def _label(device: HeldDevice) -> str:
+    """Gives its index, or for one that has none, the kernel's numbers."""
+    if device.accelerator:
+        return device.accelerator.name
+    gpu = f"nvidia{device.id.minor}" if device.gpu_index is None else str(device.gpu_index)
+    return gpu + (":gi{}/ci{}".format(*device.id.instance) if device.id.instance else "")
 
 
 def _short(container_id: str) -> str:
@@ -100,21 +85,21 @@ _COLUMNS: dict[str, Callable[[Holding], str | None]] = {
 }
 
 
-def _record(holding: Holding) -> dict[str, object]:
+def _as_json(holding: Holding) -> dict[str, object]:
     container, device, pod = holding.container, holding.device, holding.container.pod
-    gpu, instance = device.gpu, device.slot.instance
+    gpu, instance = device.gpu, device.id.instance
     mig = None
     if instance:
         profile = device.mig.profile if device.mig else None
         mig = {"profile": profile, "gpu_instance": instance[0], "compute_instance": instance[1]}
     return {
         "device": {
-            "index": device.name,
+            "index": device.accelerator.name if device.accelerator else None,
             "uuid": device.uuid,
             "state": device.state,
             "gpu_uuid": (gpu.uuid or None) if gpu else None,
             "bus_id": gpu.bus_id if gpu else None,
-            "minor": device.slot.minor,
+            "minor": device.id.minor,
             "mig": mig,
         },
         "container": {

@@ -1,3 +1,5 @@
+"""`gpu-runtime-ctl simulate`: builds a simulated node."""
+
 from __future__ import annotations
 
 import shlex
@@ -12,10 +14,12 @@ from gpu_runtime.simulator import LAYOUTS, PROFILES, SimulatedNode, SimulatorErr
 
 
 def build(directory: Path, profile: str, layout: str = "ubuntu") -> SimulatedNode:
+    """Builds a simulated node, and turns the simulator's error into a Refusal."""
     try:
         return build_node(directory.absolute(), profile, layout=layout)
     except SimulatorError as error:
-        raise Refusal(str(error)) from None
+        cure = "See `gpu-runtime-ctl simulate --help`."
+        raise Refusal(str(error).rstrip("."), cure=cure, code="command.cannot-simulate") from error
 
 
 def simulate(
@@ -26,7 +30,9 @@ def simulate(
     ] = "ubuntu",
     as_json: JsonFlag = False,
 ) -> None:
-    """Build a directory that looks like a GPU host, to try gpu-runtime with no GPU.
+    """Build a directory that looks like a GPU host.
+
+    With it, gpu-runtime can be tried on a machine that has no GPU.
 
     \b
     Example:

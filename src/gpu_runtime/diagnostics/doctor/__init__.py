@@ -1,4 +1,8 @@
-"""The chain from PCI device to engine, and the walk along it. Nothing here changes the host, but `PROBE`."""
+"""doctor's table of checks, from the PCI device to the engine, and the walk along it.
+
+A check is a function that takes the Host and yields Findings. To add one, write that function in the file
+for its subject, and give it a line in CHECKS. None but PROBE may change the host.
+"""
 
 from __future__ import annotations
 
@@ -7,26 +11,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpu_runtime.base.errors import Refusal, reason
+from gpu_runtime.base.failure import as_refusal
 from gpu_runtime.diagnostics.doctor import (
-    allocation,
-    cdi,
-    cgroups,
-    config,
+    device_access,
+    driver,
     engines,
-    fabric,
+    gpus,
+    installation,
     launchers,
-    ldconfig,
-    libraries,
-    mig,
-    module,
-    nodes,
-    nvml,
-    pci,
-    persistence,
-    run,
-    runtime,
-    selinux,
-    state,
+    probe_container,
 )
 from gpu_runtime.diagnostics.doctor.finding import FAILURE, Finding, failure, refused, skipped
 from gpu_runtime.diagnostics.doctor.host import Host
@@ -34,8 +27,10 @@ from gpu_runtime.node import procfs
 
 
 class Check(NamedTuple):
+    """A line of the table. Its findings' ids start with its name."""
+
     name: str
-    look: Callable[[Host], Iterable[Finding]]
+    run: Callable[[Host], Iterable[Finding]]
     needs: tuple[str, ...] = ()
     """Earlier checks. If one of them failed, this one is skipped."""
     seconds: float = 30
@@ -43,66 +38,69 @@ class Check(NamedTuple):
 
 
 CHECKS = (
-    Check("pci", pci.check),
-    Check("module", module.check, ("pci",)),
-    Check("libraries", libraries.check, ("module",)),
-    Check("nodes", nodes.check, ("module",)),
-    Check("nvml", nvml.check, ("libraries",)),
-    Check("gpus", nvml.check_gpus, ("nvml",)),
-    Check("mig", mig.check, ("nvml",)),
-    Check("persistence", persistence.check, ("nvml",)),
-    Check("fabric", fabric.check, ("module",)),
-    Check("cgroups", cgroups.check),
-    Check("dev-char", cgroups.check_links, ("nodes",)),
-    Check("selinux", selinux.check),
-    Check("ldconfig", ldconfig.check),
-    Check("config", config.check),
-    Check("runtime", runtime.check),
+    Check("pci", driver.check_pci),
+    Check("module", driver.check_module, ("pci",)),
+    Check("libraries", driver.check_libraries, ("module",)),
+    Check("nodes", device_access.check_nodes, ("module",)),
+    Check("nvml", gpus.check_nvml, ("libraries",)),
+    Check("gpus", gpus.check_health, ("nvml",)),
+    Check("mig", gpus.check_mig, ("nvml",)),
+    Check("persistence", gpus.check_persistence, ("nvml",)),
+    Check("fabric", gpus.check_fabric, ("module",)),
+    Check("cgroups", device_access.check_cgroups),
+    Check("dev-char", device_access.check_dev_char, ("nodes",)),
+    Check("selinux", device_access.check_selinux),
+    Check("ldconfig", installation.check_ldconfig),
+    Check("config", installation.check_config),
+    Check("runtime", installation.check_runtime),
     Check("launchers", launchers.check),
-    Check("state", state.check),
-    Check("cdi", cdi.check, ("nvml",)),
-    Check("engines", engines.check),
-    Check("allocation", allocation.check, ("config", "engines")),
+    Check("state", installation.check_state),
+    Check("cdi", installation.check_cdi, ("nvml",)),
+    Check("engines", engines.check_engines),
+    Check("allocation", engines.check_allocation, ("config", "engines")),
 )
-PROBE = Check("probe", run.check, ("nvml", "nodes", "ldconfig", "config", "runtime"), 2 * run.SECONDS)
+PROBE = Check(
+    "probe",
+    probe_container.check_probe,
+    ("nvml", "nodes", "ldconfig", "config", "runtime"),
+    2 * probe_container.SECONDS,
+)
 
 
 def examine(host: Host, checks: Sequence[Check] = CHECKS) -> Iterator[tuple[str, Finding]]:
-    """Each finding as it is made, with the name of its check."""
-    to_blame: dict[str, str] = {}
+    """Runs the checks in order, and yields each finding with the name of its check."""
+    # For each check that failed or was skipped, the id of the failure behind that.
+    failed: dict[str, str] = {}
     for check in checks:
-        if cause := next((to_blame[name] for name in check.needs if name in to_blame), None):
-            to_blame[check.name] = cause
+        if cause := next((failed[name] for name in check.needs if name in failed), None):
+            failed[check.name] = cause
             yield check.name, skipped(f"{check.name}.skipped", f"waits for {cause}")
             continue
-        for finding in _findings(check, host):
+        for finding in _run_with_deadline(check, host):
             if finding.status == FAILURE:
-                to_blame.setdefault(check.name, finding.id)
+                failed.setdefault(check.name, finding.id)
             yield check.name, finding
 
 
-def _findings(check: Check, host: Host) -> list[Finding]:
-    """In a thread that can be abandoned: even a read of procfs blocks while the driver is stuck."""
+def _run_with_deadline(check: Check, host: Host) -> list[Finding]:
+    """Runs a check in a thread that can be abandoned: even a read of procfs blocks while the driver is stuck."""
     found: list[Finding] = []
 
-    def look() -> None:
+    def run() -> None:
         try:
-            for finding in check.look(host):
+            for finding in check.run(host):
                 found.append(finding)
-        except Refusal as refusal:
-            found.append(refused(f"{check.name}.error", refusal))
         except PermissionError as error:
             found.append(
                 skipped(f"{check.name}.unseen", f"cannot read {reason(error)}", "Run doctor as root.")
             )
         except Exception as error:
-            cause = f"the check broke off: {type(error).__name__}: {reason(error)}"
-            found.append(failure(f"{check.name}.error", cause, "Please report this as a bug."))
+            found.append(refused(f"{check.name}.error", as_refusal(error)))
 
     # Each GPU that hangs costs one timeout, and NVML is then started again.
-    gpus = len(procfs.bus_ids(host.settings.host_root))
-    seconds = check.seconds + 2 * gpus * host.settings.nvml_timeout
-    thread = threading.Thread(target=look, daemon=True)
+    gpu_count = len(procfs.bus_ids(host.settings.host_root))
+    seconds = check.seconds + 2 * gpu_count * host.settings.nvml_timeout
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
     thread.join(seconds)
     if thread.is_alive():

@@ -1,4 +1,4 @@
-"""Whether each running engine really uses us."""
+"""The checks of the engines: whether each really uses us, and what images can then take for themselves."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.errors import reason
 from gpu_runtime.cdi.generate import KIND
 from gpu_runtime.cdi.registry import load_registry
-from gpu_runtime.diagnostics.doctor import ask, survey
-from gpu_runtime.diagnostics.doctor.ask import Runtimes
+from gpu_runtime.diagnostics.doctor.engine_api import SECONDS, CriNotServed, Runtimes
 from gpu_runtime.diagnostics.doctor.finding import (
     FAILURE,
     SKIPPED,
@@ -24,19 +23,25 @@ from gpu_runtime.diagnostics.doctor.finding import (
     warning,
 )
 from gpu_runtime.diagnostics.doctor.host import Host
-from gpu_runtime.diagnostics.doctor.processes import others_are_hidden
-from gpu_runtime.diagnostics.doctor.survey import Engine
+from gpu_runtime.diagnostics.doctor.running_engines import (
+    RunningEngine,
+    kubelet_runs,
+    read_engine,
+    usual_config,
+)
 from gpu_runtime.install import engines
 from gpu_runtime.install.launchers import HOOK
 from gpu_runtime.install.programs import DOCKER_HOOK
 from gpu_runtime.linux import files
+from gpu_runtime.linux.processes import others_are_hidden
 from gpu_runtime.linux.programs import is_ours
 
-FOR_KUBERNETES = ("containerd", "crio")
+_FOR_KUBERNETES = ("containerd", "crio")
 _OCI_HOOK_DIRS = ("/usr/share/containers/oci/hooks.d", "/etc/containers/oci/hooks.d")
 
 
-def check(host: Host) -> Iterator[Finding]:
+def check_engines(host: Host) -> Iterator[Finding]:
+    """Checks that each running engine, and Podman, uses gpu-runtime."""
     if others_are_hidden():
         yield skipped("engines.unseen", "cannot see root's processes", "Run doctor as root.")
     elif not host.engines:
@@ -48,23 +53,24 @@ def check(host: Host) -> Iterator[Finding]:
             yield finding._replace(id=f"{engine.name}.{finding.id}")
 
 
-def _install(engine: Engine, *flags: str) -> str:
+def _install_command(engine: RunningEngine, *flags: str) -> str:
     words = ["gpu-runtime-ctl", "install", "--engine", engine.name, *flags]
-    if engine.process and engine.config != survey.usual_config(engine.name, engine.process):
+    if engine.process and engine.config != usual_config(engine.name, engine.process):
         words += ["--engine-config", engine.config]
-    return " && ".join(filter(None, [_sudo(engine) + shlex.join(words), _restart(engine)]))
+    return " && ".join(filter(None, [_sudo(engine) + shlex.join(words), _restart_command(engine)]))
 
 
-def _restart(engine: Engine) -> str:
+def _restart_command(engine: RunningEngine) -> str:
     command = engines.restart_command(engine.name, engine.config)
     return command and _sudo(engine) + command
 
 
-def _sudo(engine: Engine) -> str:
-    return "" if (engine.process.uid if engine.process else os.geteuid()) else "sudo "
+def _sudo(engine: RunningEngine) -> str:
+    return "" if (engine.process.uid() if engine.process else os.geteuid()) else "sudo "
 
 
-def _judge(host: Host, engine: Engine) -> Iterator[Finding]:
+def _judge(host: Host, engine: RunningEngine) -> Iterator[Finding]:
+    """Gives the findings on one engine. The caller puts the engine's name before their ids."""
     if obstacle := _obstacle(engine):
         yield obstacle
         return
@@ -72,18 +78,25 @@ def _judge(host: Host, engine: Engine) -> Iterator[Finding]:
     if engine.loaded and _use_of(engine, engine.loaded) != _use_of(engine, engine.written):
         yield _not_loaded(engine)
     elif not ours:
-        yield _without_runtime(host, engine)
+        finding = _without_runtime(host, engine)
+        yield finding
+        if finding.status == SKIPPED:
+            return
     else:
         yield _with_runtime(engine, list(ours))
-        if theirs := _nvidias(engine):
+        if theirs := _nvidias_runtime_name(engine):
             yield _nvidia_runtime(engine, theirs, WARNING)
         if engine.name == "docker":
             yield from _gpus_flag(engine)
         if not engine.loaded:
             yield from _unconfirmed(engine)
+    if engine.unasked:
+        why = "that takes root" if isinstance(engine.unasked, PermissionError) else reason(engine.unasked)
+        yield skipped("unseen", f"judged by its files: cannot ask {engine.title} ({why})")
 
 
-def _obstacle(engine: Engine) -> Finding | None:
+def _obstacle(engine: RunningEngine) -> Finding | None:
+    """Finds what makes it pointless to look at an engine's runtimes."""
     if engine.name == "docker" and engine.config.startswith("/var/snap/"):
         return failure(
             "snap",
@@ -92,35 +105,41 @@ def _obstacle(engine: Engine) -> Finding | None:
             "sudo snap remove docker",
         )
     if isinstance(engine.unasked, TimeoutError):
-        cause = f"{engine.title} is running, but gave no answer within {ask.SECONDS} s"
+        cause = f"{engine.title} is running, but gave no answer within {SECONDS} s"
         return failure(
-            "hung", cause, "Unless it is still starting, read its log and restart it.", _restart(engine)
+            "hung",
+            cause,
+            "Unless it is still starting, read its log and restart it.",
+            _restart_command(engine),
         )
     if engine.unreadable:
-        if "Permission denied" in str(engine.unreadable):
+        if isinstance(engine.unreadable.__cause__, PermissionError):
             return refused("unseen", engine.unreadable, status=SKIPPED)
         cure = f"Correct it: {engine.title} cannot start with it."
-        return failure("invalid-config", refused("", engine.unreadable).cause, cure)
-    if isinstance(engine.unasked, ask.NotServed):
-        if not engine.ours(engine.written) and not survey.kubelet_runs():
+        return failure("invalid-config", engine.unreadable.cause, cure)
+    if isinstance(engine.unasked, CriNotServed):
+        if not engine.ours(engine.written) and not kubelet_runs():
             return skipped("no-kubernetes", "containerd's CRI is off, and only that has runtimes to set up")
         cure = " ".join(engine.remarks) or "Its log says why."
         return failure("no-cri", "containerd's CRI plugin is not serving", cure, "sudo ctr plugins list")
     return None
 
 
-def _use_of(engine: Engine, runtimes: Runtimes) -> tuple[dict[str, str], bool]:
+def _use_of(engine: RunningEngine, runtimes: Runtimes) -> tuple[dict[str, str], bool]:
+    """Gives the runtimes that are ours, and whether one of them is the default."""
     ours = engine.ours(runtimes)
     return ours, runtimes.default in ours
 
 
-def _changed_since_start(engine: Engine) -> list[str]:
+def _changed_since_start(engine: RunningEngine) -> list[str]:
     return [
         path for path in engine.files if engine.process and engine.process.predates(os.path.realpath(path))
     ]
 
 
-def _not_loaded(engine: Engine) -> Finding:
+def _not_loaded(engine: RunningEngine) -> Finding:
+    """Words the difference between an engine's files and what it has loaded."""
+
     def described(runtimes: Runtimes) -> str:
         ours, default = _use_of(engine, runtimes)
         entries = listed(f"{name} = {program}" for name, program in ours.items())
@@ -130,11 +149,11 @@ def _not_loaded(engine: Engine) -> Finding:
     cause = f"{engine.config} has {written}, but the running {engine.title} has {loaded}"
     if engine.name == "containerd" and engine.remarks and not _changed_since_start(engine):
         return failure("not-heeded", cause, " ".join(engine.remarks), "sudo containerd config dump")
-    return failure("not-restarted", cause, "Restart it.", _restart(engine))
+    return failure("not-restarted", cause, "Restart it.", _restart_command(engine))
 
 
-def _nvidias(engine: Engine) -> str:
-    """The name of NVIDIA's own runtime, if containers that ask for `nvidia` or for none would get it."""
+def _nvidias_runtime_name(engine: RunningEngine) -> str:
+    """Gives the name of NVIDIA's own runtime, if containers that ask for `nvidia` or for none would get it."""
     written, ours = engine.written, engine.ours(engine.written)
     for name in ("nvidia", written.default):
         if name not in ours and "nvidia-container-runtime" in written.programs.get(name, ""):
@@ -142,24 +161,27 @@ def _nvidias(engine: Engine) -> str:
     return ""
 
 
-def _nvidia_runtime(engine: Engine, name: str, status: str) -> Finding:
+def _nvidia_runtime(engine: RunningEngine, name: str, status: str) -> Finding:
     return Finding(
         "nvidia-runtime",
         status,
         f"{engine.title}'s runtime {name} is still NVIDIA's own, {engine.written.programs[name]}",
         "Replace it. `uninstall` brings it back.",
-        _install(engine, "--replace-nvidia", *([] if name == "nvidia" else ["--name", name])),
+        _install_command(engine, "--replace-nvidia", *([] if name == "nvidia" else ["--name", name])),
     )
 
 
-def _without_runtime(host: Host, engine: Engine) -> Finding:
+def _without_runtime(host: Host, engine: RunningEngine) -> Finding:
+    """Judges an engine whose files have no runtime of ours. It may get GPUs in another way, or need none."""
     if engine.process:
-        usual = survey.read_engine(engine.name, None, survey.usual_config(engine.name, engine.process))
+        usual = read_engine(engine.name, None, usual_config(engine.name, engine.process))
         # A system's containerd, beside that of k3s, has the better claim to the usual file.
-        if usual.ours(usual.written) and all(each.config != usual.config for each in host.engines):
+        if usual.ours(usual.written) and all(other.config != usual.config for other in host.engines):
             cause = f"gpu-runtime is in {usual.config}, but {engine.title} was started with {engine.config}"
-            return failure("other-config", cause, "Install into the file that it reads.", _install(engine))
-    if theirs := _nvidias(engine):
+            return failure(
+                "other-config", cause, "Install into the file that it reads.", _install_command(engine)
+            )
+    if theirs := _nvidias_runtime_name(engine):
         return _nvidia_runtime(engine, theirs, FAILURE)
     if engine.runtimes.cdi and any(
         spec["kind"] == KIND for spec in load_registry(host.settings.cdi_spec_dirs).specs.values()
@@ -170,70 +192,106 @@ def _without_runtime(host: Host, engine: Engine) -> Finding:
             "hook-only",
             f"{engine.title} has only our prestart hook, whose grants an update or a systemd reload can take away",
             "Make gpu-runtime its runtime.",
-            _install(engine, "--set-as-default"),
+            _install_command(engine, "--set-as-default"),
         )
-    status = WARNING if engine.name == "podman" else FAILURE
-    if engine.name == "containerd" and not survey.kubelet_runs():
-        if any(each.name == "docker" for each in host.engines):
+    status, docker_runs = FAILURE, any(other.name == "docker" for other in host.engines)
+    if engine.name == "podman":
+        # Podman is found merely by being on PATH, and beside Docker it is seldom the engine in use.
+        status = SKIPPED if docker_runs else WARNING
+    if engine.name == "containerd" and not kubelet_runs():
+        if docker_runs:
             return skipped("no-kubernetes", "containerd serves Docker and no kubelet, so it needs no entry")
         status = WARNING
     cause = f"{engine.title} does not use gpu-runtime: it is not in {engine.config}"
-    return Finding("not-installed", status, cause, "Add it.", _install(engine))
+    return Finding("not-installed", status, cause, "Add it.", _install_command(engine))
 
 
-def _has_our_hook(engine: Engine) -> bool:
+def _has_our_hook(engine: RunningEngine) -> bool:
     if engine.name == "docker":
         return is_ours(engine.locate(DOCKER_HOOK))
     definitions = (
         f"{directory}/{name}" for directory in _OCI_HOOK_DIRS for name in files.list_names(directory)
     )
-    return engine.name != "containerd" and any(HOOK in (files.read_text(each) or "") for each in definitions)
+    return engine.name != "containerd" and any(HOOK in (files.read_text(path) or "") for path in definitions)
 
 
-def _with_runtime(engine: Engine, names: list[str]) -> Finding:
+def _with_runtime(engine: RunningEngine, names: list[str]) -> Finding:
     if engine.written.default in names:
         return ok("ok", f"{engine.title} uses gpu-runtime by default")
-    if engine.name not in FOR_KUBERNETES:
+    if engine.name not in _FOR_KUBERNETES:
         return ok("not-default", f"{engine.title} uses gpu-runtime only with `--runtime {names[0]}`")
     return warning(
         "not-default",
         f"gpu-runtime is not {engine.title}'s default, so a pod gets no driver unless it names the runtime",
         f"Give GPU pods the runtimeClassName of a RuntimeClass with `handler: {names[0]}`, or make it the default.",
-        _install(engine, "--set-as-default"),
+        _install_command(engine, "--set-as-default"),
     )
 
 
-def _gpus_flag(engine: Engine) -> Iterator[Finding]:
+def _gpus_flag(engine: RunningEngine) -> Iterator[Finding]:
+    """Checks that `docker run --gpus` finds a hook, and that the hook is ours."""
     hook = engine.locate(DOCKER_HOOK)
     symptom = '`--gpus` fails with "could not select device driver"'
     if not hook:
         cause = f"there is no {DOCKER_HOOK} on dockerd's PATH, so {symptom}"
-        yield failure("gpus-no-hook", cause, "Provide that name, and restart Docker.", _install(engine))
+        yield failure(
+            "gpus-no-hook", cause, "Provide that name, and restart Docker.", _install_command(engine)
+        )
     elif not is_ours(hook):
         if not _use_of(engine, engine.written)[1]:
             cause = f"`--gpus` without `--runtime` goes to {hook}, which is not ours"
             cure = "Replace it. `uninstall` brings it back."
-            yield warning("gpus-other-hook", cause, cure, _install(engine, "--replace-nvidia"))
+            yield warning("gpus-other-hook", cause, cure, _install_command(engine, "--replace-nvidia"))
     elif engine.process and engine.process.predates(hook):
         cause = f"{hook} is newer than dockerd, which seeks it only as it starts"
         yield warning(
             "gpus-not-restarted",
             cause,
             f"Restart Docker if {symptom}. A reload is not enough.",
-            _restart(engine),
+            _restart_command(engine),
         )
 
 
-def _unconfirmed(engine: Engine) -> Iterator[Finding]:
-    """What can be said of an engine that was not asked."""
+def _unconfirmed(engine: RunningEngine) -> Iterator[Finding]:
+    """Gives the reasons to doubt that an engine which was not asked has what its files say."""
     if changed := _changed_since_start(engine):
         cause = f"{listed(changed)} has changed since {engine.title} started"
         yield warning(
-            "maybe-not-restarted", cause, "Restart it, if that change added gpu-runtime.", _restart(engine)
+            "maybe-not-restarted",
+            cause,
+            "Restart it, if that change added gpu-runtime.",
+            _restart_command(engine),
         )
     for remark in engine.remarks:
-        yield refused("maybe-not-heeded", Refusal(remark), status=WARNING)
-    if engine.unasked:
-        yield skipped(
-            "unseen", f"judged by its files: cannot ask {engine.title} ({survey.why_unasked(engine)})"
-        )
+        yield warning("maybe-not-heeded", remark.rstrip("."), f"See that {engine.title} has gpu-runtime.")
+
+
+def check_allocation(host: Host) -> Iterator[Finding]:
+    """Checks whether an image can take GPUs by setting NVIDIA_VISIBLE_DEVICES, as every CUDA image does."""
+    if not host.settings.accept_env_when_unprivileged:
+        yield ok("allocation.ok", "only privileged containers can ask for GPUs through their environment")
+        return
+    found = []
+    for engine in host.engines:
+        ours = engine.ours(engine.runtimes)
+        if ours and engine.name in _FOR_KUBERNETES and host.settings.allocation_policy == "enforce":
+            found.append(
+                ok("allocation.ok", f"under {engine.title}, a pod gets only the GPUs allocated to it")
+            )
+        elif ours and engine.name in _FOR_KUBERNETES:
+            cause = (
+                f"under {engine.title}, a pod that was allocated no GPU gets all of them if its image asks"
+            )
+            cure = (
+                "Set kubernetes.allocation-policy to enforce, and list the device plugin's namespace in "
+                "kubernetes.exempt-namespaces."
+            )
+            found.append(warning("allocation.pods", cause, cure))
+        elif engine.runtimes.default in ours:
+            cause = f"gpu-runtime is {engine.title}'s default, so a CUDA image gets every GPU without being given any"
+            cure = (
+                "If that matters here, run such images with `-e NVIDIA_VISIBLE_DEVICES=void`, or hand GPUs out "
+                "through CDI and set requests.accept-env-when-unprivileged to false."
+            )
+            found.append(warning("allocation.images", cause, cure))
+    yield from found or [ok("allocation.ok", "an image gets GPUs only if its container names the runtime")]

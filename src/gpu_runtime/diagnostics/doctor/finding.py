@@ -1,4 +1,4 @@
-"""What a check says."""
+"""Finding, which is what a check yields, and helpers for wording one."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _MOST_LISTED = 4
 
 
 class Finding(NamedTuple):
+    """One thing that a check found, good or bad: a line of doctor's report."""
+
     id: str
     """Scripts match on it, so it never changes. docs/troubleshooting.md lists them."""
     status: str
@@ -39,13 +41,13 @@ def skipped(id: str, cause: str, cure: str = "") -> Finding:
 
 
 def refused(id: str, refusal: Refusal, command: str = "", status: str = FAILURE) -> Finding:
-    """A refusal's first sentence is its cause, and the rest its cure."""
-    cause, _, cure = str(refusal).partition(". ")
-    return Finding(id, status, cause, cure, command)
+    """Reports a refusal's cause and cure as a finding."""
+    return Finding(id, status, refusal.cause, refusal.cure, command)
 
 
 def listed(items: Iterable[object]) -> str:
-    names = [str(each) for each in items]
+    """Joins the first few items, and counts the rest."""
+    names = [str(item) for item in items]
     more = len(names) - _MOST_LISTED
     return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 

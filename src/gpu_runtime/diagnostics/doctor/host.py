@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from dataclasses import dataclass
 
 from gpu_runtime.base.errors import Refusal
@@ -11,12 +10,14 @@ from gpu_runtime.config.keys import KEYS
 from gpu_runtime.config.load import read_config, settings_with
 from gpu_runtime.config.parse import Parsed, parse_config
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.diagnostics.doctor.survey import Engine, find_engines
+from gpu_runtime.diagnostics.doctor.running_engines import RunningEngine, find_engines
 from gpu_runtime.node.model import DeviceNode, Driver, Gpu
 
 
 @dataclass
 class Host:
+    """The machine under examination, which every check is given."""
+
     config: str
     parsed: Parsed
     config_error: Refusal | None
@@ -25,28 +26,26 @@ class Host:
     driver: Driver | None = None
     nodes: tuple[DeviceNode, ...] = ()
     gpus: tuple[Gpu, ...] = ()
-    _engines: list[Engine] | None = None
+    _engines: list[RunningEngine] | None = None
 
     @property
-    def uncached(self) -> Settings:
-        """For code that keeps caches. No directory can be made at this state-dir, so none is read or written."""
-        return self.settings._replace(state_dir=os.devnull)
-
-    @property
-    def engines(self) -> list[Engine]:
+    def engines(self) -> list[RunningEngine]:
         if self._engines is None:
             self._engines = find_engines()
         return self._engines
 
 
 def read_host(config: str) -> Host:
+    """Reads the configuration. Of an invalid one it keeps the valid keys, or a typo would also hide the driver."""
     data, error = b"", None
     try:
         data = read_config(config) if config else b""
         parsed = parse_config(config, data)
     except Refusal as refusal:
         parsed, error = _salvage(config, data), refusal
-    return Host(config, parsed, error, settings_with({KEYS[key][0]: v for key, v in parsed.values.items()}))
+    return Host(
+        config, parsed, error, settings_with({KEYS[key][0]: value for key, value in parsed.values.items()})
+    )
 
 
 def _salvage(config: str, data: bytes) -> Parsed:

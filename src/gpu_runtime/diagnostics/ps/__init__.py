@@ -1,1 +1,5 @@
-"""Which container holds which GPU. Nothing is recorded at a start: it is all read from the running system."""
+"""Finds which container holds which GPU. Nothing is recorded at a start: all is read from the running system.
+
+`holders` puts the `report` together. `containers` finds the containers among the processes, `engine_state`
+names them, and `access` tells which devices each can open.
+"""

@@ -6,43 +6,48 @@ import os
 import re
 from collections import defaultdict
 
-from gpu_runtime.diagnostics.ps.model import Container
-from gpu_runtime.diagnostics.ps.names import Names
-from gpu_runtime.diagnostics.ps.origins import Origins
-from gpu_runtime.diagnostics.ps.processes import Process, cgroup_of, pid_namespace, root_identity
+from gpu_runtime.diagnostics.ps.engine_state import NameFinder, RefFinder
+from gpu_runtime.diagnostics.ps.report import RunningContainer
+from gpu_runtime.linux.cgroups import cgroup_paths
 from gpu_runtime.linux.files import is_within
+from gpu_runtime.linux.processes import Process
 
 _ID_IN_CGROUP = re.compile(r"[0-9a-f]{64}")
 
 
-def find_containers(processes: dict[int, Process]) -> list[Container]:
-    """The outermost ones. What a container runs inside itself, other containers too, counts as that one."""
+def find_containers(processes: dict[int, Process]) -> list[RunningContainer]:
+    """Lists the outermost containers. What one runs inside itself, other containers too, counts as that one."""
     host = processes.get(1) or processes.get(os.getpid())
     if host is None:
         return []
     cgroups = {
-        pid: cgroup_of(process)
+        pid: _cgroup_of(process)
         for pid, process in processes.items()
         if process.mount_namespace != host.mount_namespace
     }
-    origins, names, taken = Origins(), Names(), _Territory(processes, cgroups)
+    refs, names, known = RefFinder(), NameFinder(), _KnownContainers(processes, cgroups)
     found = []
     for process in _leaders(processes, cgroups):
-        if taken.has_ancestor_of(process):
+        if known.has_ancestor_of(process):
             continue
-        if origin := origins.of(process, processes.get(process.parent)):
-            found.append(names.describe(process.pid, origin))
-        elif not taken.was_entered_by(process) and _is_isolated(process, host):
+        if ref := refs.find(process, processes.get(process.parent)):
+            found.append(names.describe(process.pid, ref))
+        elif not known.was_entered_by(process) and _is_isolated(process, host):
             ids = _ID_IN_CGROUP.findall(cgroups[process.pid])
-            found.append(Container(process.pid, id=ids[0] if ids else ""))
+            found.append(RunningContainer(process.pid, id=ids[0] if ids else ""))
         else:
             continue
-        taken.add(process)
+        known.add(process)
     return found
 
 
+def _cgroup_of(process: Process) -> str:
+    paths = cgroup_paths(process.directory)
+    return paths.get(1) or paths.get(2, "")
+
+
 def _leaders(processes: dict[int, Process], cgroups: dict[int, str]) -> list[Process]:
-    """Those that are not in their parent's mount namespace and cgroup, the oldest first."""
+    """Lists the processes that are not in their parent's mount namespace and cgroup, the oldest first."""
 
     def group(pid: int) -> tuple[str, str] | None:
         return (processes[pid].mount_namespace, cgroups[pid]) if pid in cgroups else None
@@ -52,22 +57,22 @@ def _leaders(processes: dict[int, Process], cgroups: dict[int, str]) -> list[Pro
 
 
 def _is_isolated(process: Process, host: Process) -> bool:
-    """A service with a private /tmp shares the host's root, and one with a root image shares its pids."""
-    own_root = root_identity(process) not in (None, root_identity(host))
-    return own_root and pid_namespace(process) not in (None, pid_namespace(host))
+    """Whether it has both a root and pids of its own, which systemd's sandboxed services do not."""
+    own_root = process.root_identity() not in (None, host.root_identity())
+    return own_root and process.link("ns/pid") not in ("", host.link("ns/pid"))
 
 
-class _Territory:
-    """What belongs to the containers found so far."""
+class _KnownContainers:
+    """The containers found so far. It tells which other processes belong to them."""
 
     def __init__(self, processes: dict[int, Process], cgroups: dict[int, str]) -> None:
         self._processes, self._cgroups = processes, cgroups
         self._mount_namespaces: set[str] = set()
-        self._cgroups_by_pid_namespace: dict[str | None, list[str]] = defaultdict(list)
+        self._cgroups_by_pid_namespace: dict[str, list[str]] = defaultdict(list)
 
     def add(self, first: Process) -> None:
         self._mount_namespaces.add(first.mount_namespace)
-        self._cgroups_by_pid_namespace[pid_namespace(first)].append(self._cgroups[first.pid])
+        self._cgroups_by_pid_namespace[first.link("ns/pid")].append(self._cgroups[first.pid])
 
     def has_ancestor_of(self, process: Process) -> bool:
         seen = set()  # pids that are used again during the pass can make a loop
@@ -79,8 +84,8 @@ class _Territory:
         return False
 
     def was_entered_by(self, process: Process) -> bool:
-        """As by `exec`, whose processes have their parent outside."""
+        """Whether the process was put into one of them from outside, as by `exec`."""
         return process.mount_namespace in self._mount_namespaces or any(
             is_within(self._cgroups[process.pid], cgroup)
-            for cgroup in self._cgroups_by_pid_namespace[pid_namespace(process)]
+            for cgroup in self._cgroups_by_pid_namespace[process.link("ns/pid")]
         )

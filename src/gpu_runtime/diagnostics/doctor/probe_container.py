@@ -1,4 +1,4 @@
-"""Starts a probe container through the wrapper. This does to the host what any GPU container does."""
+"""The check that starts a container. It does to the host what any GPU container does."""
 
 from __future__ import annotations
 
@@ -16,25 +16,26 @@ from gpu_runtime.diagnostics.doctor.finding import (
 )
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import identity
+from gpu_runtime.node.model import accelerators_of
 
 SECONDS = 120
 
 
-def check(host: Host) -> Iterator[Finding]:
+def check_probe(host: Host) -> Iterator[Finding]:
+    """Checks that a container sees the GPU that it asks for, and is refused a node that it does not."""
     if not identity.is_real_root():
         yield skipped("probe.unseen", "only root can start the probe container", "Run doctor as root.")
         return
-    usable = [gpu for gpu in host.gpus if not gpu.fault and (gpu.mig_devices or not gpu.mig_enabled)]
+    usable = [found for found in accelerators_of(host.gpus) if found.is_usable and not found.gpu.fault]
     if not usable:
         yield skipped("probe.skipped", "no GPU is fit to be granted")
         return
-    gpu = usable[0]
-    device = f"{gpu.index}:{gpu.mig_devices[0].index}" if gpu.mig_devices else str(gpu.index)
-    has_smi = host.driver and any(each.path.endswith("/nvidia-smi") for each in host.driver.files)
+    gpu, device = usable[0].gpu, usable[0].name
+    has_smi = host.driver and any(file.path.endswith("/nvidia-smi") for file in host.driver.files)
     look, expected = ("nvidia-smi -L", gpu.uuid) if has_smi else ("ls /proc/driver/nvidia/gpus", gpu.bus_id)
     script = f"{look} || exit; (true < {probe.UNGRANTED_NODE}) 2>&1; true"
     # The cgroup refuses a minor before the driver sees it, so it need not be a real GPU's.
-    ungranted = host.nodes[0].major, max(each.minor for each in host.gpus) + 1
+    ungranted = host.nodes[0].major, max(other.minor for other in host.gpus) + 1
     explain = f"gpu-runtime-ctl explain -e NVIDIA_VISIBLE_DEVICES={device}"
 
     with tempfile.TemporaryDirectory(prefix="gpu-runtime-doctor-") as scratch:

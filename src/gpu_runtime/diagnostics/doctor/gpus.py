@@ -1,0 +1,130 @@
+"""The checks of the GPUs: NVML, their health, MIG, and the daemons that they need."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.diagnostics.doctor.finding import (
+    Finding,
+    counted,
+    failure,
+    listed,
+    ok,
+    refused,
+    skipped,
+    warning,
+)
+from gpu_runtime.diagnostics.doctor.host import Host
+from gpu_runtime.linux import files, identity
+from gpu_runtime.linux.processes import list_processes, others_are_hidden
+from gpu_runtime.node import procfs
+from gpu_runtime.node.driver.services import find_services
+from gpu_runtime.node.nvml import client as nvml
+
+_KERNEL_LOG = "sudo dmesg | grep -e NVRM -e Xid"
+_FABRIC_MANAGER = "nv-fabricmanager"[:15]  # as the kernel cuts it
+# NVIDIA's old chipsets are of the same class, "other bridge", and have lower ids.
+_FIRST_SWITCH_ID = "0x1ac0"
+
+
+def check_nvml(host: Host) -> Iterator[Finding]:
+    """Checks that NVML starts, and finds a GPU."""
+    assert host.driver
+    try:
+        cuda, gpus = nvml.query_gpus(host.settings, host.driver, procfs.list_gpus(host.settings.host_root))
+    except Refusal as refusal:
+        if refusal.code == "node.nvml-hung":
+            yield refused("nvml.hung", refusal, _KERNEL_LOG)
+        elif refusal.code == "node.nvml-no-permission" and not identity.is_real_root():
+            cure = "Run doctor as root, or join the group of the device nodes."
+            yield failure(
+                "nvml.no-permission", "this user may not open the GPUs", cure, "ls -l /dev/nvidiactl"
+            )
+        else:
+            yield refused("nvml.failed", refusal, _KERNEL_LOG)
+        return
+    host.gpus = tuple(gpus)
+    if gpus:
+        yield ok("nvml.ok", f"NVML answers; the driver supports CUDA {cuda}")
+    else:
+        yield failure(
+            "nvml.no-gpu", "NVML starts, but finds no GPU", "The driver's log says why.", _KERNEL_LOG
+        )
+
+
+def check_health(host: Host) -> Iterator[Finding]:
+    """Checks that NVML could describe each GPU."""
+    if healthy := Counter(gpu.name for gpu in host.gpus if not gpu.fault):
+        yield ok("gpus.ok", listed(f"{count} x {name}" for name, count in healthy.items()))
+    for gpu in host.gpus:
+        if gpu.fault:
+            yield failure(
+                "gpus.failed",
+                f"GPU {gpu.index} at {gpu.bus_id} has failed: {gpu.fault}",
+                "Look up its Xid, then reset the GPU or reboot. Containers on other GPUs still start.",
+                _KERNEL_LOG,
+            )
+
+
+def check_mig(host: Host) -> Iterator[Finding]:
+    """Checks that each GPU in MIG mode has instances. It runs nothing without, and a reboot destroys them."""
+    split = [gpu for gpu in host.gpus if gpu.mig_enabled]
+    for gpu in split:
+        if not gpu.mig_devices:
+            yield failure(
+                "mig.no-instances",
+                f"GPU {gpu.index} is in MIG mode but has no instances, so CUDA finds no device on it",
+                f"Create some with `nvidia-smi mig -i {gpu.index} -cgi PROFILE -C`, or turn MIG off.",
+                f"sudo nvidia-smi -i {gpu.index} -mig 0",
+            )
+    if all(gpu.mig_devices for gpu in split):
+        devices = counted(sum(len(gpu.mig_devices) for gpu in split), "MIG device")
+        yield ok("mig.ok", f"{devices} on {counted(len(split), 'GPU')}" if split else "MIG is off")
+
+
+def check_persistence(host: Host) -> Iterator[Finding]:
+    """Checks that idle GPUs stay initialised."""
+    if any("nvidia-persistenced" in service.path for service in find_services(host.settings, frozenset())):
+        yield ok("persistence.ok", "nvidia-persistenced has its socket")
+    elif all(gpu.brand.lower() == "geforce" for gpu in host.gpus):
+        yield ok("persistence.ok", "nvidia-persistenced is off, as is usual on a desktop")
+    else:
+        yield warning(
+            "persistence.off",
+            "nvidia-persistenced is not running, so a program can wait seconds for each idle GPU to wake",
+            "Start it, unless you set persistence mode with `nvidia-smi -pm 1`.",
+            "sudo systemctl enable --now nvidia-persistenced",
+        )
+
+
+def _count_switches(root: str) -> int:
+    def is_switch(bus: str) -> bool:
+        vendor, kind, device = (
+            (files.read_text(f"{procfs.pci_path(root, bus)}/{name}") or "").strip()
+            for name in ("vendor", "class", "device")
+        )
+        return vendor == "0x10de" and kind.startswith("0x0680") and device >= _FIRST_SWITCH_ID
+
+    return sum(map(is_switch, files.list_names(procfs.pci_path(root, ""))))
+
+
+def check_fabric(host: Host) -> Iterator[Finding]:
+    """Checks that Fabric Manager runs on an NVSwitch node. Without it nvidia-smi works, and CUDA does not."""
+    root = host.settings.host_root
+    proc, switches = files.under(root, "/proc"), _count_switches(root)
+    if not switches:
+        yield ok("fabric.ok", "no NVSwitch, so Fabric Manager is not needed")
+    elif any(process.name == _FABRIC_MANAGER for process in list_processes(proc)):
+        yield ok("fabric.ok", f"Fabric Manager runs, for {counted(switches, 'NVSwitch chip')}")
+    elif others_are_hidden(proc):
+        yield skipped("fabric.unseen", "cannot see whether Fabric Manager runs", "Run doctor as root.")
+    else:
+        yield failure(
+            "fabric.not-running",
+            f"the node has {counted(switches, 'NVSwitch chip')} but Fabric Manager is not running, "
+            "so CUDA fails with error 802",
+            f"Install it in the driver's exact version, {procfs.driver_version(root)}, and start it.",
+            "sudo systemctl enable --now nvidia-fabricmanager",
+        )
