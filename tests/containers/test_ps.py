@@ -35,16 +35,18 @@ def held(report, *fields):
     return found
 
 
-def with_nodes(*gpus, path=None, rule=None):
+def with_nodes(node, *gpus, path=None, rule=None):
     """As `--device` does it, or with `rule`, as `--privileged` does."""
 
     def edit(spec):
         numbers = [{"type": "c", "major": node.majors["nvidia"], "minor": gpu.minor} for gpu in gpus]
         spec["linux"]["devices"] = [
-            each | {"path": path or f"/dev/nvidia{each['minor']}"} for each in numbers
+            device | {"path": path or f"/dev/nvidia{device['minor']}"} for device in numbers
         ]
         rules = numbers if rule is None else [rule]
-        spec["linux"]["resources"]["devices"] += [each | {"allow": True, "access": "rwm"} for each in rules]
+        spec["linux"]["resources"]["devices"] += [
+            device | {"allow": True, "access": "rwm"} for device in rules
+        ]
 
     return edit
 
@@ -63,8 +65,8 @@ def test_every_way_in_is_seen(ps, run_container, launcher, runtime, node, workdi
     wrapped = run_container(env=asking_for("0,1"))
     by_cdi = run_container(env=asking_for("nvidia.com/gpu=2"))
     hooked = run_container(env=asking_for("3"), edit=lambda spec: spec.update(hooks=hooks), **bare)
-    plain = run_container(edit=with_nodes(node.gpus[4], path="/accelerator"), **bare)
-    privileged = run_container(edit=with_nodes(*node.gpus[5:7], rule={}), **bare)
+    plain = run_container(edit=with_nodes(node, node.gpus[4], path="/accelerator"), **bare)
+    privileged = run_container(edit=with_nodes(node, *node.gpus[5:7], rule={}), **bare)
     without = run_container()
     for container in (wrapped, hooked, without):
         container.sh(f"mknod /dev/nvidia{node.gpus[7].minor} c {node.majors['nvidia']} {node.gpus[7].minor}")
@@ -159,7 +161,8 @@ def test_a_container_whose_state_is_elsewhere_is_shown_and_a_host_service_is_not
 ):
     container = run_container(env=asking_for("2"))
     pid, state = container.state()["pid"], f"/run/{runtime.name}/{container.id}"
-    script = f"mount -t tmpfs none /dev && mknod /dev/nvidia0 c {node.majors['nvidia']} {node.gpus[0].minor} && echo up && cat"
+    numbers = f"{node.majors['nvidia']} {node.gpus[0].minor}"
+    script = f"mount -t tmpfs none /dev && mknod /dev/nvidia0 c {numbers} && echo up && cat"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
     with subprocess.Popen(["unshare", "--mount", "sh", "-c", script], **pipes) as service:

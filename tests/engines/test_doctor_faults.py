@@ -17,9 +17,9 @@ from gpu_runtime.diagnostics.doctor.host import read_host
 from gpu_runtime.simulator import build_node
 from tests.harness import cgroups
 from tests.harness.caller import NOBODY
+from tests.harness.engine_requests import LAUNCHER
 from tests.harness.launchers import CTL
 from tests.harness.machines import CDI_SPEC, CONFIG, Machine
-from tests.harness.ways import LAUNCHER
 
 # As the installed commands spell it, and so write it into a launcher.
 PYTHON = CTL.read_text().partition("\n")[0].removeprefix("#!")

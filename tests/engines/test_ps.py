@@ -3,8 +3,8 @@
 import json
 
 from tests.harness.archives import PLAIN_IMAGE
+from tests.harness.engine_requests import Setup, cdi_device, gpus_flag, named_runtime, runc_binary
 from tests.harness.engines import Containerd, Docker, Podman, RootlessPodman
-from tests.harness.ways import Setup, cdi_device, gpus_flag, named_runtime, runc_binary
 
 
 def holders(machine):

@@ -18,8 +18,8 @@ def build(directory: Path, profile: str, layout: str = "ubuntu") -> SimulatedNod
     try:
         return build_node(directory.absolute(), profile, layout=layout)
     except SimulatorError as error:
-        cure = "See `gpu-runtime-ctl simulate --help`."
-        raise Refusal(str(error).rstrip("."), cure=cure, code="command.cannot-simulate") from error
+        # The simulator shares no code with us, so its message has the cure in it.
+        raise Refusal(str(error).rstrip("."), code="command.cannot-simulate") from error
 
 
 def simulate(

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpu_runtime.base.errors import Refusal, reason
+from gpu_runtime.base.errors import reason
 from gpu_runtime.base.failure import as_refusal
 from gpu_runtime.diagnostics.doctor import (
     device_access,

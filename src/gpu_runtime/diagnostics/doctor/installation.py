@@ -179,12 +179,10 @@ def check_cdi(host: Host) -> Iterator[Finding]:
 
 def _spec_finding(verdict: Verdict, has_gpu_spec: bool) -> Finding:
     """Words what is wrong with a spec. It is a failure only if it stops GPU containers."""
-    if verdict.kind:
-        # The device plugin's kind is k8s.device-plugin.nvidia.com/gpu.
-        for_gpus = f".{verdict.kind}".endswith(f".{generate.KIND}")
-    else:
-        # A file too damaged to have a kind may be the GPUs' spec, unless another is.
-        for_gpus = not has_gpu_spec
+    # The device plugin's kind is k8s.device-plugin.nvidia.com/gpu.
+    is_gpu_kind = f".{verdict.kind}".endswith(f".{generate.KIND}")
+    # A file too damaged to have a kind may be the GPUs' spec, unless another is.
+    for_gpus = is_gpu_kind or (not verdict.kind and not has_gpu_spec)
     cause = f"{verdict.path} is {verdict.status}: {listed(verdict.problems)}"
     show_more = f"gpu-runtime-ctl cdi validate {shlex.quote(verdict.path)}"
     command = f"sudo {verdict.command}" if verdict.command else show_more

@@ -55,7 +55,7 @@ class RunningEngine(NamedTuple):
         return "".join(find_programs(program, tuple(path.split(":")) if path else SYSTEM_PATH)[:1])
 
     def ours(self, runtimes: Runtimes) -> dict[str, str]:
-        """Gives the programs of the runtimes that are gpu-runtime, by name. A launcher that has since been deleted counts."""
+        """Picks out the runtimes that are gpu-runtime. A launcher that has since been deleted counts."""
         return {
             name: program
             for name, program in runtimes.programs.items()
