@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.config.keys import KEYS
 from gpu_runtime.config.load import read_config, settings_with
-from gpu_runtime.config.parse import Parsed, parse_config
+from gpu_runtime.config.parse import Parsed, parse_config, valid_part
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.diagnostics.doctor.running_engines import RunningEngine, find_engines
 from gpu_runtime.node.model import DeviceNode, Driver, Gpu
@@ -42,16 +40,5 @@ def read_host(config: str) -> Host:
         data = read_config(config) if config else b""
         parsed = parse_config(config, data)
     except Refusal as refusal:
-        parsed, error = _salvage(config, data), refusal
-    return Host(
-        config, parsed, error, settings_with({KEYS[key][0]: value for key, value in parsed.values.items()})
-    )
-
-
-def _salvage(config: str, data: bytes) -> Parsed:
-    """The lines that are valid by themselves. Without the roots, one typo would also look like a lost driver."""
-    parsed = Parsed({}, {}, [])
-    for line in data.splitlines()[:1000]:
-        with contextlib.suppress(Refusal):
-            parsed.values.update(parse_config(config, line).values)
-    return parsed
+        parsed, error = valid_part(data), refusal
+    return Host(config, parsed, error, settings_with(parsed.fields))

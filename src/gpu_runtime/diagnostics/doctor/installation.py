@@ -11,7 +11,7 @@ from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.cdi import generate
 from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.config.keys import KEYS
-from gpu_runtime.config.load import INCUMBENT_CONFIG, read_config
+from gpu_runtime.config.load import NVIDIA_CONFIG, read_config
 from gpu_runtime.config.parse import parse_config
 from gpu_runtime.container.linker.ldconfig import find_ldconfig
 from gpu_runtime.diagnostics.doctor.finding import (
@@ -67,7 +67,7 @@ def check_config(host: Host) -> Iterator[Finding]:
     if dropped := _dropped_policy(host):
         yield warning(
             "config.toml-not-read",
-            f"{INCUMBENT_CONFIG} sets {listed(dropped)}, but {host.config} is read in its place",
+            f"{NVIDIA_CONFIG} sets {listed(dropped)}, but {host.config} is read in its place",
             "Carry those keys over, or set them there to say that you mean to differ. This prints them:",
             "gpu-runtime-ctl config --convert",
         )
@@ -80,7 +80,7 @@ def _dropped_policy(host: Host) -> list[str]:
         return set(value) if isinstance(value, tuple) else value
 
     try:
-        theirs = parse_config(INCUMBENT_CONFIG, read_config(INCUMBENT_CONFIG))
+        theirs = parse_config(NVIDIA_CONFIG, read_config(NVIDIA_CONFIG))
     except Refusal:
         return []
     return [
@@ -88,7 +88,7 @@ def _dropped_policy(host: Host) -> list[str]:
         for key, value in theirs.values.items()
         if key.startswith(_POLICY_KEYS)
         and key not in host.parsed.values
-        and plain(value) != plain(getattr(host.settings, KEYS[key][0]))
+        and plain(value) != plain(getattr(host.settings, KEYS[key].field))
     ]
 
 
