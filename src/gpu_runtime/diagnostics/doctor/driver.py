@@ -21,10 +21,9 @@ from gpu_runtime.diagnostics.doctor.finding import (
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import files
 from gpu_runtime.node import procfs
-from gpu_runtime.node.absent import pci_drivers, unsupported_platform
-from gpu_runtime.node.cache import without_caches
+from gpu_runtime.node.cache import load_driver, without_caches
 from gpu_runtime.node.driver.discover import discover_driver
-from gpu_runtime.node.inventory import load_driver
+from gpu_runtime.node.platforms import unsupported_platform
 
 
 def check_pci(host: Host) -> Iterator[Finding]:
@@ -48,7 +47,7 @@ def check_pci(host: Host) -> Iterator[Finding]:
 def check_module(host: Host) -> Iterator[Finding]:
     """Checks that the kernel module is loaded, and which driver holds each GPU."""
     root = host.settings.host_root
-    version, holders = procfs.driver_version(root), pci_drivers(root)
+    version, holders = procfs.driver_version(root), procfs.pci_drivers(root)
     others = sorted(set(holders.values()) - {"", "nvidia"})
     if version:
         yield ok("module.ok", f"nvidia {version} is loaded")

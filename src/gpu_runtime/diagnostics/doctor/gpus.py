@@ -20,8 +20,8 @@ from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import files, identity
 from gpu_runtime.linux.processes import list_processes, others_are_hidden
 from gpu_runtime.node import procfs
-from gpu_runtime.node.driver.services import find_services
-from gpu_runtime.node.nvml import client as nvml
+from gpu_runtime.node.nvml.gpus import describe_all
+from gpu_runtime.node.platforms.nvidia_linux import find_services
 
 _KERNEL_LOG = "sudo dmesg | grep -e NVRM -e Xid"
 _FABRIC_MANAGER = "nv-fabricmanager"[:15]  # as the kernel cuts it
@@ -33,7 +33,7 @@ def check_nvml(host: Host) -> Iterator[Finding]:
     """Checks that NVML starts, and finds a GPU."""
     assert host.driver
     try:
-        cuda, gpus = nvml.query_gpus(host.settings, host.driver, procfs.list_gpus(host.settings.host_root))
+        report = describe_all(host.settings, host.driver)
     except Refusal as refusal:
         if refusal.code == "node.nvml-hung":
             yield refused("nvml.hung", refusal, _KERNEL_LOG)
@@ -42,12 +42,14 @@ def check_nvml(host: Host) -> Iterator[Finding]:
             yield failure(
                 "nvml.no-permission", "this user may not open the GPUs", cure, "ls -l /dev/nvidiactl"
             )
+        elif refusal.step == "internal":
+            raise  # our own fault, of which the kernel's log knows nothing
         else:
             yield refused("nvml.failed", refusal, _KERNEL_LOG)
         return
-    host.gpus = tuple(gpus)
-    if gpus:
-        yield ok("nvml.ok", f"NVML answers; the driver supports CUDA {cuda}")
+    host.gpus = report.gpus
+    if report.gpus:
+        yield ok("nvml.ok", f"NVML answers; the driver supports CUDA {report.cuda_version}")
     else:
         yield failure(
             "nvml.no-gpu", "NVML starts, but finds no GPU", "The driver's log says why.", _KERNEL_LOG
