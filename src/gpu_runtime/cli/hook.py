@@ -9,7 +9,7 @@ from gpu_runtime import __version__
 from gpu_runtime.base import flags
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.flags import Flag, HelpWanted
-from gpu_runtime.oci.state import bundle_directory, read_state, state_bytes
+from gpu_runtime.oci.state import bundle_directory, parse_state, state_bytes
 from gpu_runtime.start.log import log_refusal, log_warnings
 from gpu_runtime.start.progress import Progress
 
@@ -67,7 +67,7 @@ def run(arguments: list[str], remembered_config: str = "", *, as_nvidia: bool = 
 def _run_verb(
     verb: str, operands: list[str], options: dict[str, Any], config: str, progress: Progress
 ) -> None:
-    state = read_state()
+    state = parse_state(state_bytes())
     progress.container_id = state.container_id
     if verb == "mount":
         from gpu_runtime.start.mount_hook import mount_proc_view

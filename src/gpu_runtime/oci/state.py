@@ -15,6 +15,8 @@ class State(NamedTuple):
     pid: int
     bundle: str
     """As the runtime gave it. `bundle_directory` corrects it."""
+    root: str = ""
+    """The rootfs, which only crun tells."""
 
 
 def state_bytes() -> bytes:
@@ -26,16 +28,16 @@ def state_bytes() -> bytes:
     return sys.stdin.buffer.read(limits.SPEC_BYTES) if sys.stdin and not os.isatty(0) else b""
 
 
-def read_state() -> State:
-    """Parses the state on stdin. Runtimes from before OCI 1.0 say `bundlePath` for `bundle`."""
+def parse_state(data: bytes, *, needs_pid: bool = True) -> State:
+    """Parses a state. Runtimes from before OCI 1.0 say `bundlePath` for `bundle`."""
     try:
-        state = fastjson.loads(state_bytes())
+        state = fastjson.loads(data)
     except ValueError:
         state = None
     if isinstance(state, dict):
-        pid, bundle = state.get("pid"), state.get("bundle", state.get("bundlePath"))
+        pid, bundle = state.get("pid") if needs_pid else 0, state.get("bundle", state.get("bundlePath"))
         if isinstance(pid, int) and isinstance(bundle, str):
-            return State(str(state.get("id", "")), pid, bundle)
+            return State(str(state.get("id", "")), pid, bundle, str(state.get("root") or ""))
     raise Refusal(
         "stdin does not hold an OCI state, with `pid` and `bundle`",
         cure="This command is for a runtime to call.",
