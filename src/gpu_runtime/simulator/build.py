@@ -65,6 +65,7 @@ def build_node(
 
 
 def _populate(root: Path, state: State, package: Package, modprobe: bytes) -> SimulatedNode:
+    """Writes the whole tree, and then loads the driver as a boot would."""
     driver_root = root / LAYOUTS[state.layout].driver_root
     # Anyone may add to the count, so that it includes callers without privilege.
     files.write_file(root / nvml_state.INIT_COUNT_FILE, b"", 0o666)
@@ -97,6 +98,7 @@ def _make_socket(path: Path) -> None:
 
 
 def _write_config(root: Path, driver_root: Path) -> None:
+    """Writes the configuration that points the product at this node."""
     paths = {
         "driver-root": driver_root,
         "dev-root": driver_root,
@@ -127,6 +129,7 @@ def _check_hardware(gpu_count: int | None, compat32: bool) -> None:
 
 
 def _check_directory(root: Path) -> None:
+    """Refuses a directory in which a build would delete something that is not an earlier node's."""
     if not root.exists():
         return
     if not root.is_dir():

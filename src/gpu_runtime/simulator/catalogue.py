@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Library(NamedTuple):
+    """One of the driver's shared libraries, by its name without `.so`."""
+
     name: str
     abi: int | None = None  # The number in the SONAME. Without one, the SONAME is the file name.
     needs: tuple[str, ...] = ()
@@ -82,7 +84,7 @@ EndSection
 
 
 def data_files(vulkan_icd: str, locate: Callable[[str], str]) -> dict[str, str]:
-    """The files below /usr/share. `locate` turns a SONAME into the way that this system names it."""
+    """Gives the files below /usr/share. `locate` turns a SONAME into the way that this system names it."""
 
     def manifest(**fields: dict[str, str | int | dict[str, str]]) -> str:
         return json.dumps({"file_format_version": "1.0.0", **fields}, indent=4) + "\n"

@@ -35,14 +35,17 @@ _LIBRARY = (
 
 
 def compile_library(source: str, *flags: str) -> bytes:
+    """Compiles a shared library that needs no C library, with a placeholder for its SONAME."""
     return _compile(source, *_LIBRARY, *flags)
 
 
 def compile_static_program(source: str, *flags: str) -> bytes:
+    """Compiles a program that needs neither a loader nor a C library."""
     return _compile(source, *_FREESTANDING, "-static", "-fno-pie", "-no-pie", *flags)
 
 
 def compile_dynamic_program(source: str) -> bytes:
+    """Compiles a program that can load libraries, against this machine's C library."""
     return _compile(source, "-ldl")
 
 

@@ -22,6 +22,8 @@ _CONTROL_NODES = {
 
 
 class DeviceNode(NamedTuple):
+    """A character device. `path` and `link` are below /dev, and `driver` is its name in /proc/devices."""
+
     path: str
     driver: str
     minor: int
@@ -31,7 +33,7 @@ class DeviceNode(NamedTuple):
 
 
 def can_make_nodes(root: Path, major: int) -> bool:
-    """Tried and not inferred from the uid: root in a user namespace is refused too."""
+    """Whether we may make device nodes here. It tries one, since root in a user namespace is refused too."""
     trial = root / PRIVATE_DIR / "trial-node"
     try:
         os.mknod(trial, stat.S_IFCHR, os.makedev(major, 0))
@@ -44,10 +46,12 @@ def can_make_nodes(root: Path, major: int) -> bool:
 
 
 def drm_minor(name: str) -> int:
+    """Gives the minor of a DRM node, which is the number in its name."""
     return int(name.lstrip(string.ascii_letters))
 
 
 def all_nodes(state: State) -> list[DeviceNode]:
+    """Lists the nodes of a host on which every module is loaded."""
     layout = LAYOUTS[state.layout]
     nodes = [node for module in _CONTROL_NODES for node in control_nodes(state, module)]
     nodes += [_cap_node(minor, mode) for minor, mode in GLOBAL_CAPABILITIES.values()]
@@ -64,16 +68,19 @@ def all_nodes(state: State) -> list[DeviceNode]:
 
 
 def control_nodes(state: State, module: str) -> list[DeviceNode]:
+    """Lists a module's nodes that belong to no one GPU."""
     layout = LAYOUTS[state.layout]
     return [DeviceNode(*node, layout.node_mode, layout.node_group) for node in _CONTROL_NODES[module]]
 
 
 def mig_nodes(gpu: Gpu) -> list[DeviceNode]:
+    """Lists the capability nodes of a GPU's MIG instances."""
     minors = [minor for device in gpu.mig_devices for minor in device.cap_minors]
     return [_cap_node(minor, INSTANCE_CAPABILITY_MODE) for minor in minors]
 
 
 def create_nodes(root: Path, state: State, nodes: Iterable[DeviceNode]) -> None:
+    """Makes the nodes and their links, unless this simulated node was built without the privilege."""
     if not state.has_device_nodes:
         return
     dev = _dev_directory(root, state)

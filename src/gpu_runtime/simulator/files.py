@@ -15,6 +15,7 @@ def make_directory(path: Path) -> None:
 
 
 def write_file(path: Path, content: bytes | str, mode: int = 0o644) -> None:
+    """Replaces a file with a new one, making the directories above it."""
     with _replacing(path) as new:
         new.write_bytes(content.encode() if isinstance(content, str) else content)
         new.chmod(mode)
@@ -32,6 +33,7 @@ def write_hard_link(path: Path, original: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Removes a file, a link or a whole directory, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

@@ -9,7 +9,7 @@ from gpu_runtime.simulator.state import State
 
 
 def install_package(root: Path, state: State, package: Package, keep_old: bool) -> None:
-    """New files are renamed over old ones, and then whatever only earlier versions had is removed."""
+    """Renames the new files over the old, and then removes what only earlier versions had, unless `keep_old`."""
     layout = LAYOUTS[state.layout]
     driver_root = root / layout.driver_root
     for path, entry in package.entries.items():

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Layout(NamedTuple):
+    """The directories and the oddities of one way of packaging the driver."""
+
     description: str
     libraries: str
     libraries32: str
@@ -40,6 +42,7 @@ class Layout(NamedTuple):
 
 
 def _self_contained(description: str, prefix: str) -> Layout:
+    """Describes a driver that is installed below one prefix, which no linker cache lists."""
     return Layout(
         description,
         libraries=f"{prefix}/lib64",

@@ -15,7 +15,7 @@ _FLAGS_NATIVE = 0x0A03 if MACHINE == "aarch64" else 0x0303
 
 
 def linker_cache(native: Iterable[str], compat32: Iterable[str]) -> bytes:
-    """A cache in glibc's current format that lists each absolute path under its file name."""
+    """Gives a cache in glibc's current format that lists each absolute path under its file name."""
     libraries = [(path, _FLAGS_NATIVE) for path in native] + [(path, _FLAGS_32BIT) for path in compat32]
     # The loader bisects, and expects descending order.
     libraries.sort(key=lambda library: (_loader_order(basename(library[0])), library[1]), reverse=True)
@@ -31,6 +31,6 @@ def linker_cache(native: Iterable[str], compat32: Iterable[str]) -> bytes:
 
 
 def _loader_order(name: str) -> list[tuple[bool, int]]:
-    """Runs of digits compare as numbers, and after any other character."""
+    """Gives a name's sort key. Runs of digits compare as numbers, and after any other character."""
     parts = re.findall(r"[0-9]+|.", name)
     return [(True, int(part)) if part.isdigit() else (False, ord(part)) for part in parts]

@@ -14,6 +14,8 @@ COMPUTE_SLICES = 7
 
 
 class MigProfile(NamedTuple):
+    """One size of GPU instance."""
+
     nvml_constant: int  # NVML_GPU_INSTANCE_PROFILE_*, which callers ask by.
     id: int  # What `nvidia-smi mig -lgip` shows, and an instance reports.
     compute_slices: int
@@ -39,14 +41,14 @@ MIG_PROFILES = {
 
 
 def cap_minor(gpu_minor: int, gpu_instance: int, compute_instance: int | None = None) -> int:
-    """The minor of an instance's capability node. 1 and 2 are `config` and `monitor`."""
+    """Gives the minor of an instance's capability node. 1 and 2 are `config` and `monitor`."""
     stride = 1 + COMPUTE_INSTANCES_PER_GPU_INSTANCE
     first = 3 + (gpu_minor * GPU_INSTANCES_PER_GPU + gpu_instance) * stride
     return first if compute_instance is None else first + 1 + compute_instance
 
 
 def partition(gpu: Gpu, profiles: Sequence[str] | None, generation: int) -> Gpu:
-    """`gpu` with one MIG device for each profile, or with MIG off. Each generation has its own UUIDs."""
+    """Gives `gpu` with one MIG device for each profile, or with MIG off. Each generation has its own UUIDs."""
     if profiles is None:
         return replace(gpu, mig_enabled=False, mig_devices=())
     devices = []
@@ -67,6 +69,7 @@ def partition(gpu: Gpu, profiles: Sequence[str] | None, generation: int) -> Gpu:
 
 
 def _place(names: Sequence[str]) -> list[int]:
+    """Chooses the first memory slice of each instance, or refuses a set that does not fit."""
     for name in names:
         if name not in MIG_PROFILES:
             raise SimulatorError(f"there is no MIG profile {name!r}. Choose from: {', '.join(MIG_PROFILES)}.")
@@ -82,6 +85,7 @@ def _place(names: Sequence[str]) -> list[int]:
 
 
 def _search(profiles: Sequence[MigProfile], taken: frozenset[int]) -> list[int] | None:
+    """Finds, by backtracking, a placement of each profile that overlaps neither another nor the slices `taken`."""
     if not profiles:
         return []
     for start in profiles[0].instance_ids:

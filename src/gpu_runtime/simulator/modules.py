@@ -33,7 +33,7 @@ _BLOCK_DEVICES = "\nBlock devices:\n  7 loop\n259 blkext\n508 virtblk\n"
 
 
 def choose_majors(avoid: Collection[int] = ()) -> dict[str, int]:
-    """Majors that no real driver holds, so that opening a node gives ENXIO and reaches no hardware.
+    """Picks majors that no real driver holds, so that opening a node gives ENXIO and reaches no hardware.
 
     Dynamic majors also stay clear of `avoid`.
     """
@@ -61,19 +61,20 @@ def module_file(root: Path, state: State, module: str) -> Path:
 
 
 def install_modules(root: Path, state: State) -> None:
-    """A module's file holds what modprobe adds: its line of /proc/modules, then those of /proc/devices."""
+    """Writes each module's file. It holds what modprobe adds: a line of /proc/modules, then those of /proc/devices."""
     for module, names in MODULES.items():
         lines = [_module_line(module), *(_device_line(state, name) for name in names)]
         files.write_file(module_file(root, state, module), _text(lines))
 
 
 def loaded_modules(root: Path) -> list[str]:
-    """Read from the tree and not from the state, since modprobe changes only the tree."""
+    """Lists the loaded modules. They are read from the tree, since modprobe does not change the state."""
     lines = (root / "proc/modules").read_text().splitlines()
     return [line.split()[0].replace("_", "-") for line in lines]
 
 
 def set_loaded_modules(root: Path, state: State, modules: Collection[str]) -> None:
+    """Rewrites /proc/devices and /proc/modules so that they show exactly these modules."""
     names = ["drm", *(name for module in modules for name in MODULES[module])]
     devices = sorted([*_OTHER_DEVICES, *(_device_line(state, name) for name in names)])
     contents = {

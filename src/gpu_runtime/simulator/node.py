@@ -22,7 +22,7 @@ _OPTIONAL_MODULES = ("nvidia-uvm", "nvidia-modeset")
 
 
 class SimulatedNode:
-    """Holds nothing but the directory, so every handle on a node, in any process, sees every change."""
+    """A handle on a simulated node. It holds only the directory, so it sees the changes of every process."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -30,6 +30,7 @@ class SimulatedNode:
 
     @classmethod
     def open(cls, directory: Path) -> "SimulatedNode":
+        """Gives a handle on the node that was built in `directory` earlier."""
         root = Path(directory).resolve()
         try:
             load_state(root)
@@ -64,7 +65,7 @@ class SimulatedNode:
 
     @property
     def majors(self) -> dict[str, int]:
-        """By name in /proc/devices, whether or not the module is loaded."""
+        """The device majors by their names in /proc/devices, whether or not the module is loaded."""
         return load_state(self.root).majors
 
     def nvml_init_count(self) -> int:
@@ -158,6 +159,7 @@ class SimulatedNode:
 
     @contextmanager
     def _changing(self) -> Iterator[State]:
+        """Gives the state to change under a lock, and afterwards saves it and shows it to NVML."""
         lock = os.open(self.root / PRIVATE_DIR, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)

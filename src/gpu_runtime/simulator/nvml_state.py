@@ -28,7 +28,7 @@ _ARCHITECTURES = {"Ampere": 7, "Hopper": 9}
 
 
 def publish(root: Path, state: State) -> None:
-    """Rewrites the file in place, since containers have its inode mounted as firmware."""
+    """Shows the state to NVML. The file is rewritten in place, since containers have it mounted as firmware."""
     content = _encode(state)
     with open(os.open(root / NVML_STATE_FILE, os.O_WRONLY | os.O_CREAT), "wb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

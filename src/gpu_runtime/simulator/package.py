@@ -35,7 +35,7 @@ class HardLink(NamedTuple):
 
 
 class Package:
-    """`entries` maps paths below the driver root to what belongs there."""
+    """A compiled driver. `entries` maps paths below the driver root to what belongs there."""
 
     def __init__(self, root: Path, layout: Layout, version: str, compat32: bool) -> None:
         self.entries: dict[str, File | Symlink | HardLink] = {}
@@ -64,7 +64,7 @@ class Package:
         )
 
     def _add_libraries(self, directory: str, is_32bit: bool) -> list[str]:
-        """Returns the paths that ldconfig would list."""
+        """Adds the libraries of one word size, and gives the paths that ldconfig would list."""
         listed = []
         for library in LIBRARIES.values():
             if library.has_32bit or not is_32bit:
@@ -84,7 +84,7 @@ class Package:
         return [path.removeprefix("usr") if is_multiarch else f"/{path}" for path in listed]
 
     def _add_library(self, library: Library, directory: str, is_32bit: bool) -> list[str]:
-        """Returns the paths by which programs find the library."""
+        """Adds a library with its links, and gives the paths by which programs find it."""
         soname = library.soname(self._version)
         file_name = soname if library.name in self._layout.unversioned else library.file_name(self._version)
         public = home = join(directory, library.subdirectory)
@@ -108,6 +108,7 @@ class Package:
     def _finish_library(
         self, image: bytes, soname: str, needs: tuple[str, ...] = (), version_suffix: str = ""
     ) -> File:
+        """Writes a library's names, versions and state paths into a compiled stub."""
         major, minor = versions.cuda_version(self._version)
         image = elf.name_library(image, soname, [LIBRARIES[name].soname(self._version) for name in needs])
         image = elf.fill_in(

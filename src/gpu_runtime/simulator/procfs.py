@@ -18,6 +18,7 @@ _CAPS = "proc/driver/nvidia-caps"
 
 
 def add_driver(root: Path, state: State) -> None:
+    """Writes what the nvidia module shows once it is loaded."""
     contents = {
         "version": _version(state),
         "params": _params(state),
@@ -41,6 +42,7 @@ def remove_driver(root: Path) -> None:
 
 
 def write_mig_capabilities(root: Path, gpu: Gpu) -> None:
+    """Replaces a GPU's capability files with those of its present MIG instances."""
     directory = root / _DRIVER / f"capabilities/gpu{gpu.minor}/mig"
     files.remove(directory)
     files.make_directory(directory)

@@ -10,6 +10,8 @@ MAX_GPUS = 64
 
 
 class Model(NamedTuple):
+    """A kind of GPU."""
+
     name: str
     brand: str
     architecture: str
@@ -21,6 +23,8 @@ class Model(NamedTuple):
 
 
 class Slot(NamedTuple):
+    """Where one GPU sits in a machine, and the MIG profiles that it starts with."""
+
     bus: int
     numa_node: int
     mig: tuple[str, ...] | None = None
@@ -28,12 +32,15 @@ class Slot(NamedTuple):
 
 
 class Profile(NamedTuple):
+    """A machine that can be simulated."""
+
     description: str
     model: Model
     slots: tuple[Slot, ...]
     nvlinks: dict[tuple[int, int], int]  # How many links join each pair of slots.
 
     def model_at(self, index: int) -> Model:
+        """Gives the model of the GPU with this index. Beyond the last slot, the slots repeat."""
         return self.slots[index % len(self.slots)].model or self.model
 
 
@@ -83,7 +90,7 @@ PROFILES = {
 
 
 def make_gpus(profile_name: str, count: int | None) -> list[Gpu]:
-    """The profile's GPUs in index order. A count other than the profile's cuts or repeats its slots."""
+    """Makes the profile's GPUs in index order. A count other than the profile's cuts or repeats its slots."""
     profile = PROFILES[profile_name]
     count = count or len(profile.slots)
     gpus = []

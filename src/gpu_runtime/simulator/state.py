@@ -16,6 +16,8 @@ Fault = Literal["lost", "hang", "crash", "unlisted"]
 
 @dataclass(frozen=True)
 class MigDevice:
+    """A GPU instance with its one compute instance. `cap_minors` are those of their two capability nodes."""
+
     index: int
     uuid: str
     profile: str
@@ -27,6 +29,8 @@ class MigDevice:
 
 @dataclass(frozen=True)
 class Gpu:
+    """One simulated GPU."""
+
     index: int
     uuid: str
     bus_id: str
@@ -44,6 +48,8 @@ class Gpu:
 
 @dataclass
 class State:
+    """What a node was built from, and all that has happened to it since."""
+
     profile: str
     layout: str
     compat32: bool

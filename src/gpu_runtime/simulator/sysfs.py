@@ -13,7 +13,7 @@ _MODULE = "sys/module/nvidia"
 
 
 def add_pci_devices(root: Path, state: State) -> None:
-    """What the kernel knows of the GPUs with no driver loaded."""
+    """Writes what the kernel knows of the GPUs with no driver loaded."""
     for gpu in state.gpus:
         model = PROFILES[state.profile].model_at(gpu.index)
         attributes = {
@@ -27,6 +27,7 @@ def add_pci_devices(root: Path, state: State) -> None:
 
 
 def add_driver(root: Path, state: State) -> None:
+    """Shows the module as loaded, and as bound to each GPU."""
     files.write_file(root / _MODULE / "version", f"{state.driver_version}\n")
     files.write_file(root / _MODULE / "initstate", "live\n")
     for gpu in state.gpus:

@@ -19,8 +19,10 @@ def check_driver_version(version: str) -> None:
 
 
 def branch(driver_version: str) -> int:
+    """Gives a version's first number, such as 550."""
     return int(driver_version.partition(".")[0])
 
 
 def cuda_version(driver_version: str) -> tuple[int, int]:
+    """Gives the newest CUDA that a driver supports, as its major and minor."""
     return _CUDA_VERSIONS[max(first for first in _CUDA_VERSIONS if first <= branch(driver_version))]

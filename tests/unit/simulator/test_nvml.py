@@ -33,9 +33,9 @@ def test_every_way_of_naming_a_gpu_finds_it(build, ask_nvml, count):
     node = build("dgx-a100", gpu_count=count)
     code = """
         nvmlInit()
-        for each in node.gpus:
-            by_bus_id = nvmlDeviceGetHandleByPciBusId(each.bus_id)
-            for found in (gpu(each.index), nvmlDeviceGetHandleByUUID(each.uuid), by_bus_id):
+        for simulated in node.gpus:
+            by_bus_id = nvmlDeviceGetHandleByPciBusId(simulated.bus_id)
+            for found in (gpu(simulated.index), nvmlDeviceGetHandleByUUID(simulated.uuid), by_bus_id):
                 report([nvmlDeviceGetIndex(found), nvmlDeviceGetUUID(found), nvmlDeviceGetMinorNumber(found)])
     """
     assert ask_nvml(node, code) == [[gpu.index, gpu.uuid, gpu.minor] for gpu in node.gpus for _ in range(3)]
