@@ -16,19 +16,33 @@ if TYPE_CHECKING:
     Reader = Callable[[int, int], bytes]
 
 _PT_LOAD, _PT_DYNAMIC, _PT_INTERP, _PT_NOTE = 1, 2, 3, 4
-_DT_NEEDED, _DT_STRTAB, _DT_SONAME = 1, 5, 14
+_DT_NULL, _DT_NEEDED, _DT_STRTAB, _DT_SONAME = 0, 1, 5, 14
 _SHT_NOTE = 7
 _MAX_HEADERS = 256
+_MAX_TAGS = 1024
 _MAX_PART = 64 * 1024
+
+# By how a little-endian file starts.
+_WORD_SIZES = {b"\x7fELF\x01\x01": 32, b"\x7fELF\x02\x01": 64}
+# The structures of elf.h by word size, with the fields that we use. The others are skipped as padding.
+_HEADER = {32: "<18xH8xII8xH2xH", 64: "<18xH12xQQ8xH2xH"}  # e_machine, e_phoff, e_shoff, e_phnum, e_shnum
+_SEGMENT = {32: "<III4xI12x", 64: "<I4xQQ8xQ16x"}  # p_type, p_offset, p_vaddr, p_filesz
+_SECTION = {32: "<4xI8xII16x", 64: "<4xI16xQQ24x"}  # sh_type, sh_offset, sh_size
+_DYNAMIC = {32: "<II", 64: "<QQ"}  # d_tag, d_val
+_NOTE = struct.Struct("<III")  # n_namesz, n_descsz, n_type
 
 
 class Note(NamedTuple):
+    """A vendor's record in a file. CUDA's compat library lists its driver branches in one."""
+
     owner: bytes
     kind: int
     body: bytes
 
 
 class Elf(NamedTuple):
+    """What we need to know of a library or a program. One without an interpreter is statically linked."""
+
     bits: int
     machine: int
     soname: str | None
@@ -45,10 +59,12 @@ class _Segment(NamedTuple):
 
 
 def read_elf(fd: int) -> Elf | None:
+    """Parses an open file, or gives None if it is no ELF file that we can read."""
     return parse_elf(lambda offset, size: os.pread(fd, size, offset))
 
 
 def read_elf_in(root: Root, path: str) -> Elf | None:
+    """Parses the file at `path` inside `root`, or gives None if there is no such regular ELF file."""
     try:
         fd = root.open_regular(path)
     except OSError:
@@ -60,7 +76,7 @@ def read_elf_in(root: Root, path: str) -> Elf | None:
 
 
 def parse_elf(read: Reader) -> Elf | None:
-    """None unless `read(offset, size)` gives a well-formed little-endian ELF file."""
+    """Parses what `read(offset, size)` gives. Anything but a well-formed little-endian ELF file gives None."""
     try:
         return _parse(lambda offset, size: read(offset, min(size, _MAX_PART)))
     except (struct.error, OverflowError, OSError):
@@ -69,68 +85,63 @@ def parse_elf(read: Reader) -> Elf | None:
 
 def _parse(read: Reader) -> Elf | None:
     header = read(0, 64)
-    if header[:6] not in (b"\x7fELF\x01\x01", b"\x7fELF\x02\x01"):
+    bits = _WORD_SIZES.get(header[:6])
+    if bits is None:
         return None
-    wide = header[4] == 2
     machine, segments_at, sections_at, segment_count, section_count = struct.unpack_from(
-        "<18xH12xQQ8xH2xH" if wide else "<18xH8xII8xH2xH", header
+        _HEADER[bits], header
     )
-
-    def table(layout: str, offset: int, count: int) -> Iterator[tuple[int, ...]]:
-        size = struct.calcsize(layout)
-        data = read(offset, size * count)
-        return struct.iter_unpack(layout, data[: len(data) - len(data) % size])
-
-    layout = "<I4xQQ8xQ16x" if wide else "<III4xI12x"
-    segments = [_Segment(*row) for row in table(layout, segments_at, min(segment_count, _MAX_HEADERS))]
-
-    tags: list[tuple[int, ...]] = []
-    for segment in [s for s in segments if s.kind == _PT_DYNAMIC][:1]:
-        for row in table(
-            "<QQ" if wide else "<II", segment.offset, min(segment.size // (16 if wide else 8), 1024)
-        ):
-            if row[0] == 0:
-                break
-            tags.append(row)
-
-    strings = next((value for tag, value in tags if tag == _DT_STRTAB), -1)
-    base = next(
-        (
-            s.offset + strings - s.address
-            for s in segments
-            if s.kind == _PT_LOAD and 0 <= strings - s.address < s.size
-        ),
-        None,
-    )
-
-    def names(wanted: int) -> list[str]:
-        if base is None:
-            return []
-        found = [read(base + value, 256).partition(b"\0")[0] for tag, value in tags if tag == wanted]
-        return [os.fsdecode(name) for name in found if name]
+    rows = _table(read, _SEGMENT[bits], segments_at, min(segment_count, _MAX_HEADERS))
+    segments = [_Segment(*row) for row in rows]
+    names = _dynamic_names(read, bits, segments)
 
     # A note that is not loaded into memory has only a section.
-    layout = "<4xI16xQQ24x" if wide else "<4xI8xII16x"
-    sections = table(layout, sections_at, min(section_count, _MAX_HEADERS))
+    sections = _table(read, _SECTION[bits], sections_at, min(section_count, _MAX_HEADERS))
     areas = [(offset, size) for kind, offset, size in sections if kind == _SHT_NOTE]
-    areas = areas or [(s.offset, s.size) for s in segments if s.kind == _PT_NOTE]
+    areas = areas or [(segment.offset, segment.size) for segment in segments if segment.kind == _PT_NOTE]
 
     return Elf(
-        bits=64 if wide else 32,
+        bits=bits,
         machine=machine,
-        soname=next(iter(names(_DT_SONAME)), None),
-        needed=tuple(names(_DT_NEEDED)),
-        has_interpreter=any(s.kind == _PT_INTERP for s in segments),
+        soname=next((name for tag, name in names if tag == _DT_SONAME), None),
+        needed=tuple(name for tag, name in names if tag == _DT_NEEDED),
+        has_interpreter=any(segment.kind == _PT_INTERP for segment in segments),
         notes=tuple(note for offset, size in areas[:16] for note in _notes(read(offset, size))),
     )
 
 
+def _table(read: Reader, layout: str, offset: int, count: int) -> Iterator[tuple[int, ...]]:
+    """Reads `count` structures, or as many whole ones as the file has."""
+    size = struct.calcsize(layout)
+    data = read(offset, size * count)
+    return struct.iter_unpack(layout, data[: len(data) - len(data) % size])
+
+
+def _dynamic_names(read: Reader, bits: int, segments: list[_Segment]) -> list[tuple[int, str]]:
+    """Gives the tag and the string of each DT_SONAME and DT_NEEDED."""
+    tags = []
+    if dynamic := next((segment for segment in segments if segment.kind == _PT_DYNAMIC), None):
+        count = min(dynamic.size // struct.calcsize(_DYNAMIC[bits]), _MAX_TAGS)
+        for tag, value in _table(read, _DYNAMIC[bits], dynamic.offset, count):
+            if tag == _DT_NULL:
+                break
+            tags.append((tag, value))
+    # The string table is known by its address in memory. The segment that is loaded there gives its offset.
+    address = next((value for tag, value in tags if tag == _DT_STRTAB), -1)
+    for segment in segments:
+        if segment.kind == _PT_LOAD and 0 <= address - segment.address < segment.size:
+            start = segment.offset + address - segment.address
+            found = [(tag, read(start + at, 256)) for tag, at in tags if tag in (_DT_SONAME, _DT_NEEDED)]
+            return [(tag, os.fsdecode(name)) for tag, text in found if (name := text.partition(b"\0")[0])]
+    return []
+
+
 def _notes(data: bytes) -> Iterator[Note]:
+    """Splits an area of notes. Each owner and each body is padded to four bytes."""
     at = 0
-    while at + 12 <= len(data):
-        owner_size, body_size, kind = struct.unpack_from("<III", data, at)
-        body_at = at + 12 + (owner_size + 3) // 4 * 4
-        yield Note(
-            data[at + 12 : at + 12 + owner_size].rstrip(b"\0"), kind, data[body_at : body_at + body_size]
-        )
+    while (owner_at := at + _NOTE.size) <= len(data):
+        owner_size, body_size, kind = _NOTE.unpack_from(data, at)
+        body_at = owner_at + (owner_size + 3) // 4 * 4
+        owner = data[owner_at : owner_at + owner_size].rstrip(b"\0")
+        yield Note(owner, kind, data[body_at : body_at + body_size])
         at = body_at + (body_size + 3) // 4 * 4

@@ -1,4 +1,8 @@
-"""glibc's /etc/ld.so.cache. It may be hostile: a malformed one raises ValueError."""
+"""Reads and extends glibc's /etc/ld.so.cache. It may be hostile: a malformed one raises ValueError.
+
+The file is a header, a table of entries, their strings, and then optional extensions. Before glibc 2.32 it
+began with a cache in an older format, or had only that.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +13,37 @@ from gpu_runtime.base import limits
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.linux.machine import ARCH
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    Row = tuple[int, ...]
-    """Flags, the offsets of the name and of the path, the oldest kernel, and hwcap."""
-
 MAGIC = b"glibc-ld.so.cache1.1"
-HEADER_SIZE = 48
+# The magic, the number of entries, the size of the strings, the byte order, and where the extensions are.
+_HEADER = struct.Struct("<20sIIB3xI12x")
+HEADER_SIZE = _HEADER.size
 EMPTY = MAGIC.ljust(HEADER_SIZE, b"\0")
+
+# An entry as it is on disk. A plain tuple, since a start may go through thousands.
+Row = tuple[int, ...]
 ENTRY = struct.Struct("<iIIIQ")
+_FLAGS, _NAME_AT, _PATH_AT, _KERNEL_ABI, _HWCAP = range(5)
+# With these as its top two bits, hwcap is a position in the extension that names the glibc-hwcaps directories.
+_HWCAP_IS_POSITION = range(1 << 62, 2 << 62)
+
+_EXTENSIONS = struct.Struct("<II")  # a magic, and the number of sections
+_SECTION = struct.Struct("<I4xII")  # its tag, offset and size
+_EXTENSION_MAGIC = 0xEAA42174
+_HWCAPS_TAG = 1
 
 _OLD_MAGIC = b"ld.so-1.7.0"
-_OLD_HEADER_SIZE = 16
-_OLD_ENTRY = struct.Struct("<iII")
+_OLD_HEADER_SIZE = 16  # the magic, and from byte 12 the number of entries
+_OLD_ENTRY = struct.Struct("<iII")  # the first three fields of a Row
+
 _PATH_MAX = 4096
 _REUSED_BYTES = 64 * 1024
 _LITTLE_ENDIAN = 2
-_EXTENSION_MAGIC = 0xEAA42174
-_HWCAPS_TAG = 1
 _CHAR_IS_SIGNED = ARCH != "aarch64"
 
 
 class Entry(NamedTuple):
+    """One library in a cache. `flags` gives its word size, and `hwcap` is 0 unless it is for certain processors."""
+
     name: str
     path: str
     flags: int
@@ -38,7 +51,7 @@ class Entry(NamedTuple):
 
 
 def split_cache(data: bytes) -> tuple[bytes, bytes]:
-    """The cache in the new format alone, and its table of entries."""
+    """Gives the cache in the new format alone, and its table of entries."""
     if data.startswith(_OLD_MAGIC):
         end = _OLD_HEADER_SIZE + _OLD_ENTRY.size * int.from_bytes(data[12:16], "little")
         start = (end + 7) // 8 * 8
@@ -48,7 +61,7 @@ def split_cache(data: bytes) -> tuple[bytes, bytes]:
             data = _from_old_format(data[_OLD_HEADER_SIZE:end], data[end:])
     if not data.startswith(MAGIC) or len(data) < HEADER_SIZE:
         raise ValueError("not a glibc linker cache")
-    count = int.from_bytes(data[20:24], "little")
+    _, count, *_ = _HEADER.unpack_from(data)
     end = HEADER_SIZE + ENTRY.size * count
     if end > len(data):
         raise ValueError("the linker cache is cut short")
@@ -62,15 +75,16 @@ def _check_count(count: int) -> None:
 
 
 def _from_old_format(table: bytes, strings: bytes) -> bytes:
-    """There, offsets count from the first string."""
+    """Converts a cache that has only the old format, in which offsets count from the first string."""
     _check_count(len(table) // _OLD_ENTRY.size)
     rows: list[Row] = [(*row, 0, 0) for row in _OLD_ENTRY.iter_unpack(table)]
-    if any(max(row[1:3]) >= len(strings) for row in rows):
+    if any(max(row[_NAME_AT], row[_PATH_AT]) >= len(strings) for row in rows):
         raise ValueError("the linker cache points outside itself")
     return _assemble(rows, strings, [], HEADER_SIZE + ENTRY.size * len(rows))
 
 
 def string_at(cache: bytes | bytearray, offset: int) -> bytes:
+    """Reads the NUL-terminated string at an offset."""
     end = cache.find(b"\0", offset, offset + _PATH_MAX)
     if end < 0:
         raise ValueError("the linker cache points outside itself")
@@ -78,50 +92,50 @@ def string_at(cache: bytes | bytearray, offset: int) -> bytes:
 
 
 def read_entries(data: bytes, *, only_hwcaps: bool = False) -> list[Entry]:
-    """With `only_hwcaps`, just the processor-specific entries, which the loader prefers to all others."""
+    """Lists the entries, or with `only_hwcaps` those for certain processors, which the loader prefers."""
     cache, table = split_cache(data)
     entries = []
     # Entries may share their strings, so a small file could fill any amount of memory.
-    budget = 2 * limits.LINKER_CACHE_BYTES
+    budget = most = 2 * limits.LINKER_CACHE_BYTES
     for flags, name_at, path_at, _, hwcap in ENTRY.iter_unpack(table):
         if hwcap or not only_hwcaps:
             name, path = string_at(cache, name_at), string_at(cache, path_at)
             budget -= len(name) + len(path)
             if budget < 0:
-                raise ValueError(
-                    f"the linker cache's names come to more than {2 * limits.LINKER_CACHE_BYTES} bytes"
-                )
+                raise ValueError(f"the linker cache's names come to more than {most} bytes")
             entries.append(Entry(os.fsdecode(name), os.fsdecode(path), flags, hwcap))
     return entries
 
 
 def names_by_directory(data: bytes) -> dict[str, set[str]]:
+    """Gives the file names that the cache's paths have in each directory."""
     cache, table = split_cache(data)
     found: dict[bytes, set[str]] = {}
     for row in ENTRY.iter_unpack(table):
-        directory, _, name = string_at(cache, row[2]).rpartition(b"/")
+        directory, _, name = string_at(cache, row[_PATH_AT]).rpartition(b"/")
         found.setdefault(directory, set()).add(name.decode("utf-8", "surrogateescape"))
     return {os.fsdecode(directory): names for directory, names in found.items()}
 
 
 def merge_entries(data: bytes, new: list[Entry], drop_within: tuple[str, ...] = ()) -> bytes:
-    """The cache with `new` ahead of any entries of the same name, and none at or below a path in `drop_within`."""
+    """Gives the cache with `new` ahead of their namesakes, and no entry at or below a path in `drop_within`."""
     cache, table = split_cache(data)
     rows: list[Row] = list(ENTRY.iter_unpack(table))
     strings_at = HEADER_SIZE + len(table)
-    strings_size, byte_order = struct.unpack_from("<IB", cache, 24)
+    _, _, strings_size, byte_order, extensions_at = _HEADER.unpack_from(cache)
     strings = cache[strings_at : strings_at + strings_size]
-    hwcaps = _hwcaps_names(cache, data)
-    if byte_order & 3 not in (0, _LITTLE_ENDIAN) or (not hwcaps and any(row[4] >> 62 == 1 for row in rows)):
+    hwcaps = _hwcaps_names(data, extensions_at) if extensions_at else []
+    lacks_hwcaps = not hwcaps and any(row[_HWCAP] in _HWCAP_IS_POSITION for row in rows if row[_HWCAP])
+    if byte_order & 3 not in (0, _LITTLE_ENDIAN) or lacks_hwcaps:
         raise ValueError("the linker cache is of a kind that cannot be extended")
-    offsets = [*hwcaps, *[row[1] for row in rows], *[row[2] for row in rows]]
+    offsets = [*hwcaps, *[row[_NAME_AT] for row in rows], *[row[_PATH_AT] for row in rows]]
     if offsets and not (
         strings_at <= min(offsets) <= max(offsets) < strings_at + len(strings) and strings[-1] == 0
     ):
         raise ValueError("the linker cache points outside itself")
     paths = [path for path in map(os.fsencode, drop_within) if path in strings]
     if prefixes := tuple(path + end for path in paths for end in (b"/", b"\0")):
-        rows = [row for row in rows if not cache.startswith(prefixes, row[2])]
+        rows = [row for row in rows if not cache.startswith(prefixes, row[_PATH_AT])]
 
     merged = _Table(rows, cache[:strings_at] + strings, strings_at)
     added = [merged.insert(entry) for entry in new]
@@ -143,9 +157,9 @@ class _Table:
         self._keys: dict[int, list[int]] = {}
 
     def _key(self, row: Row) -> list[int]:
-        if row[1] not in self._keys:
-            self._keys[row[1]] = _sort_key(string_at(self.text, row[1]))
-        return self._keys[row[1]]
+        if row[_NAME_AT] not in self._keys:
+            self._keys[row[_NAME_AT]] = _sort_key(string_at(self.text, row[_NAME_AT]))
+        return self._keys[row[_NAME_AT]]
 
     def _offset_of(self, string: bytes) -> int:
         at = self.text.find(string + b"\0", self._reusable)
@@ -155,6 +169,7 @@ class _Table:
         return at
 
     def insert(self, entry: Entry) -> Row:
+        """Adds an entry ahead of the others of its name, and gives its row."""
         name, path = os.fsencode(entry.name), os.fsencode(entry.path)
         path_at = self._offset_of(path)
         name_at = path_at + len(path) - len(name) if path.endswith(name) else self._offset_of(name)
@@ -170,17 +185,22 @@ class _Table:
                 raise ValueError(
                     f"the linker cache has more than {limits.LINKER_CACHE_NAMESAKES} entries of one name"
                 )
-        # The loader would prefer an entry for a particular processor, wherever it stood.
-        kept = [
-            each
-            for each in rows[low:high]
-            if each[0] != entry.flags or not (each[4] or self.text.startswith(path + b"\0", each[2]))
-        ]
+        namesakes = [other for other in rows[low:high] if not self._is_superseded(other, entry.flags, path)]
         # 64 bits before 32, as ldconfig has it: programs take the first line that `ldconfig -p` prints.
-        rows[low:high] = sorted([row, *kept], key=lambda each: -each[0])
+        rows[low:high] = sorted([row, *namesakes], key=lambda namesake: -namesake[_FLAGS])
         return row
 
+    def _is_superseded(self, row: Row, flags: int, path: bytes) -> bool:
+        """Whether `row` has to go when an entry of its name is added: it repeats that one, or would beat it.
+
+        The loader prefers an entry for a particular processor, wherever it stands.
+        """
+        return row[_FLAGS] == flags and (
+            row[_HWCAP] != 0 or self.text.startswith(path + b"\0", row[_PATH_AT])
+        )
+
     def loader_finds(self, row: Row) -> bool:
+        """Whether the loader's own search would reach `row`. In a table that is out of order, it may not."""
         rows, key = self.rows, self._key(row)
         left, right = 0, len(rows) - 1
         while left <= right:
@@ -195,20 +215,20 @@ class _Table:
         """Whether only entries of the same name lie between `middle` and `row`."""
         reach = limits.LINKER_CACHE_NAMESAKES + 1
         for side in (self.rows[middle : middle + reach], self.rows[max(0, middle - reach) : middle][::-1]):
-            for each in side:
-                if each == row:
+            for other in side:
+                if other == row:
                     return True
-                if self._key(each) != self._key(row):
+                if self._key(other) != self._key(row):
                     break
         return False
 
 
 def _sort_key(name: bytes) -> list[int]:
-    """glibc's order: a run of digits counts as a C int, which wraps, and is above any other character."""
+    """Gives a name's place in glibc's order: a run of digits is a C int, which wraps, and is above any letter."""
     key: list[int] = []
     number = None
     for byte in name + b"\0":
-        if 48 <= byte <= 57:
+        if 48 <= byte <= 57:  # a digit
             number = ((number or 0) * 10 + byte - 48) & 0xFFFFFFFF
             continue
         if number is not None:
@@ -218,35 +238,34 @@ def _sort_key(name: bytes) -> list[int]:
     return key
 
 
-def _hwcaps_names(cache: bytes, file: bytes) -> list[int]:
-    """The offsets of the glibc-hwcaps directory names, to which entries refer by position.
+def _hwcaps_names(file: bytes, extensions_at: int) -> list[int]:
+    """Gives the offsets of the glibc-hwcaps directory names, to which entries refer by position.
 
     Those count from the new format's header, but the offsets that lead to them count from the start of the file.
     """
-    (at,) = struct.unpack_from("<I", cache, 32)
     try:
-        magic, count = struct.unpack_from("<II", file, at) if at else (_EXTENSION_MAGIC, 0)
+        magic, count = _EXTENSIONS.unpack_from(file, extensions_at)
         if magic != _EXTENSION_MAGIC or count > 16:
             raise struct.error
+        sections_at = extensions_at + _EXTENSIONS.size
         for position in range(count):
-            tag, offset, size = struct.unpack_from("<I4xII", file, at + 8 + 16 * position)
+            tag, offset, size = _SECTION.unpack_from(file, sections_at + _SECTION.size * position)
             if tag == _HWCAPS_TAG:
                 _check_count(size // 4)
                 return list(struct.unpack_from(f"<{size // 4}I", file, offset))
-    except struct.error:
-        raise ValueError("the linker cache's extension is damaged") from None
+    except struct.error as error:
+        raise ValueError("the linker cache's extension is damaged") from error
     return []
 
 
 def _assemble(rows: list[Row], strings: bytes, hwcaps: list[int], shift: int) -> bytes:
-    """`shift` is how far the strings have moved."""
+    """Writes a cache in the new format. `shift` is how far the strings have moved from the offsets given."""
     pack = ENTRY.pack
-    body = b"".join(
-        [pack(flags, name + shift, path + shift, os_, hwcap) for flags, name, path, os_, hwcap in rows]
-    )
-    body += strings + b"\0" * (-len(strings) % 4)
-    at = HEADER_SIZE + len(body) if hwcaps else 0
+    table = [pack(flags, name + shift, path + shift, abi, hwcap) for flags, name, path, abi, hwcap in rows]
+    body = b"".join(table) + strings + b"\0" * (-len(strings) % 4)
+    extensions_at = HEADER_SIZE + len(body) if hwcaps else 0
     if hwcaps:
-        body += struct.pack("<6I", _EXTENSION_MAGIC, 1, _HWCAPS_TAG, 0, at + 24, 4 * len(hwcaps))
+        names_at = extensions_at + _EXTENSIONS.size + _SECTION.size
+        body += _EXTENSIONS.pack(_EXTENSION_MAGIC, 1) + _SECTION.pack(_HWCAPS_TAG, names_at, 4 * len(hwcaps))
         body += struct.pack(f"<{len(hwcaps)}I", *(offset + shift for offset in hwcaps))
-    return MAGIC + struct.pack("<IIB3xI12x", len(rows), len(strings), _LITTLE_ENDIAN, at) + body
+    return _HEADER.pack(MAGIC, len(rows), len(strings), _LITTLE_ENDIAN, extensions_at) + body

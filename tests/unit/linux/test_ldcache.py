@@ -32,7 +32,7 @@ def cache(request, library, tmp_path_factory):
 def test_the_entries_are_those_that_ldconfig_prints(cache):
     # In the compat format, ldconfig prints stray bytes for the name of a hwcaps directory.
     printed = subprocess.check_output([LDCONFIG, "-p", "-C", cache]).decode(errors="replace")
-    found = [(each.name, each.path) for each in ldcache.read_entries(cache.read_bytes())]
+    found = [(entry.name, entry.path) for entry in ldcache.read_entries(cache.read_bytes())]
     assert found == re.findall(r"\t(\S+) .* => (.*)", printed)
     assert ("libanswer.so.1", "/opt/lib/libanswer.so.1") in found
 
@@ -40,7 +40,7 @@ def test_the_entries_are_those_that_ldconfig_prints(cache):
 @pytest.mark.skipif(machine.ARCH != "x86_64", reason="the directory is named for x86")
 def test_entries_for_particular_processors_can_be_singled_out(cache):
     entries = ldcache.read_entries(cache.read_bytes(), only_hwcaps=True)
-    assert [each.path for each in entries] == ["/opt/lib/glibc-hwcaps/x86-64-v2/libanswer.so.1"]
+    assert [entry.path for entry in entries] == ["/opt/lib/glibc-hwcaps/x86-64-v2/libanswer.so.1"]
 
 
 def header(count):
@@ -72,4 +72,4 @@ def test_a_damaged_cache_gives_usable_paths_or_a_value_error(cache, data):
     except ValueError as error:
         assert "linker cache" in str(error)
     else:
-        assert all("\0" not in each.name + each.path for each in entries)
+        assert all("\0" not in entry.name + entry.path for entry in entries)

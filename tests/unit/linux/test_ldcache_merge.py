@@ -57,8 +57,8 @@ def caches(library, tmp_path_factory):
 @given(st.permutations(NAMES))
 def test_the_order_is_ldconfigs_whatever_the_order_of_adding(caches, names):
     merged = merge_entries(EMPTY, [entry(name) for name in names])
-    expected = [each.name for each in read_entries(caches["new"]) if each.name in NAMES]
-    assert [each.name for each in read_entries(merged)] == expected
+    expected = [entry.name for entry in read_entries(caches["new"]) if entry.name in NAMES]
+    assert [entry.name for entry in read_entries(merged)] == expected
 
 
 @pytest.mark.parametrize("form", ["new", "compat", "old"])
@@ -66,7 +66,7 @@ def test_every_format_keeps_its_entries(caches, form):
     merged = read_entries(merge_entries(caches[form], [entry("libz.so")]))
     merged.remove(entry("libz.so"))
     assert merged == read_entries(caches[form])
-    assert {each.path for each in merged} >= {f"/opt/{name}" for name in NAMES}
+    assert {entry.path for entry in merged} >= {f"/opt/{name}" for name in NAMES}
 
 
 def test_ours_come_before_namesakes_and_64_bits_before_32():
