@@ -72,7 +72,7 @@ def test_links_cannot_have_one_large_directory_listed_without_end(tmp_path, monk
 
 
 def test_a_cache_cannot_send_us_through_directories_without_end(tmp_path, monkeypatch):
-    entries = [ldcache.Entry(f"lib{each}.so", f"/{each}/lib{each}.so", 0x303, 0) for each in range(3000)]
+    entries = [ldcache.Entry(f"lib{n}.so", f"/{n}/lib{n}.so", 0x303, 0) for n in range(3000)]
     visited = []
 
     with Root(str(tmp_path)) as root:

@@ -37,7 +37,12 @@ from tests.harness.rehearsal import (
 from tests.harness.specs import asking_for
 
 # Every way in prepares the rootfs with the same function, so one of them is enough for `merge`.
-ROUTES = [*((way, "ldconfig") for way in (*WAYS, CONTAINER_CLI, CDI_HOOKS)), ("wrapper", "merge")]
+# NVIDIA's hooks find the driver's libraries in a way of their own.
+ROUTES = [
+    *((way, "ldconfig") for way in (*WAYS, CONTAINER_CLI, CDI_HOOKS)),
+    ("wrapper", "merge"),
+    (CDI_HOOKS, "merge"),
+]
 HWCAPS_COPY = f"{LIBRARY_DIRECTORY}/glibc-hwcaps/x86-64-v2/libcuda.so.1"
 MS_REMOUNT = 0x20
 DROP_IN = "/etc/ld.so.conf.d/00-0-gpu-runtime.conf"
@@ -112,7 +117,7 @@ class Lab:
         if way == "wrapper":
             before = bundle.spec["mounts"]
             refusal = rehearse(way, launcher, self.witness, bundle, **options)
-            self.mounted = [each["source"] for each in bundle.spec["mounts"] if each not in before]
+            self.mounted = [mount["source"] for mount in bundle.spec["mounts"] if mount not in before]
             for source in self.mounted:
                 assert source.startswith((f"{self.node.root}/", f"{bundle.path}/.gpu-runtime/"))
         else:
@@ -175,9 +180,8 @@ class Lab:
                     self._files = written
             used = [*record.read_text().splitlines(), *changed]
             record.unlink()
-            self._paths_of[way] = _in_image(
-                str(each) for path in used for each in (path, *Path(path).parents)
-            )
+            reached = _in_image(str(name) for path in used for name in (path, *Path(path).parents))
+            self._paths_of[way] = self._paths_of.get(way, set()) | reached
             found |= self._paths_of[way]
         return _in_image(found)
 
@@ -254,6 +258,11 @@ def lab(in_sandbox, session_dir, image, witness):
     lab.watch.close()
 
 
+def cases(all_cases, *quick):
+    """Marks all but the `quick` cases as exhaustive."""
+    return [pytest.param(*case, marks=() if case in quick else pytest.mark.exhaustive) for case in all_cases]
+
+
 def timeout_for(names, trap):
     if names[0] in CONF_FILES and trap in ("fifo", "huge", "swap"):
         return 0.2
@@ -294,8 +303,16 @@ def test_the_watch_notices_a_trap_that_is_sprung(lab, trap):
         assert lab.watch.used() == {str(path.resolve())}
 
 
-@pytest.mark.parametrize("trap", TRAPS)
-@pytest.mark.parametrize(("way", "linker_cache"), ROUTES)
+@pytest.mark.parametrize(
+    ("way", "linker_cache", "trap"),
+    cases(
+        [(*route, trap) for route in ROUTES for trap in TRAPS],
+        ("wrapper", "merge", "link-out"),
+        ("wrapper", "ldconfig", "fifo"),
+        ("prestart", "ldconfig", "link-up"),
+        (CDI_HOOKS, "ldconfig", "link-out"),
+    ),
+)
 def test_a_trap_at_any_path_is_harmless(lab, way, linker_cache, trap):
     for names in lab.groups(way):
         print(names)
@@ -311,7 +328,7 @@ def test_a_trap_at_any_path_is_harmless(lab, way, linker_cache, trap):
             assert refusal is None or len(names) == 1, refusal
 
 
-@pytest.mark.parametrize(("way", "linker_cache"), ROUTES)
+@pytest.mark.parametrize(("way", "linker_cache"), cases(ROUTES, ("cdi", "ldconfig")))
 def test_swapping_any_path_while_we_work_is_harmless(lab, way, linker_cache):
     for names in lab.groups(way):
         print(names)
@@ -323,7 +340,7 @@ def test_swapping_any_path_while_we_work_is_harmless(lab, way, linker_cache):
             assert swapper.swaps
 
 
-@pytest.mark.parametrize("trap", TRAPS)
+@pytest.mark.parametrize(("trap",), cases([(trap,) for trap in TRAPS], ("link-out",)))
 def test_a_trap_at_the_second_choice_of_driver_directory_is_harmless(lab, trap):
     for way in WAYS:
         with lab.bundle(mounts=[tmpfs("/usr/lib/nvidia-host" if way != "cdi" else "/usr/lib")]) as bundle:
@@ -360,7 +377,7 @@ def test_the_writable_mps_directory_does_not_follow_a_link(lab, way, target):
         vacate(bundle.rootfs, "/tmp/nvidia-mps").symlink_to(target)
 
         assert lab.start(way, bundle) is None
-        assert not [each for each in lab.mounted if each.endswith("nvidia-mps")]
+        assert not [source for source in lab.mounted if source.endswith("nvidia-mps")]
 
 
 @pytest.mark.parametrize("target", ["/dev", "/proc/self", "/sys/fs"])

@@ -112,7 +112,7 @@ def describe(process):
         "shared": [name for name in NAMESPACES if (process / "ns" / name).samefile(f"/proc/self/ns/{name}")],
         "limits": {row[:26].strip(): row[26:].split()[:2] for row in rows},
         "mounts": {point: set(flags.split(",")) for _, point, flags in mounts_of(process.name).values()},
-        "descriptors": {int(each.name): each.stat().st_mode for each in (process / "fd").iterdir()},
+        "descriptors": {int(fd.name): fd.stat().st_mode for fd in (process / "fd").iterdir()},
         "environment": (process / "environ").read_bytes(),
         "directories": {(process / name).stat().st_ino for name in ("root", "cwd")},
     }

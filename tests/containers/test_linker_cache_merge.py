@@ -113,7 +113,14 @@ def add_unlisted_library(root):
     add_own_library(root, "libunlisted.so.1")
 
 
-@pytest.mark.parametrize(("seed", "cache_format"), [(1, "new"), (2, "compat"), (3, "old")])
+@pytest.mark.parametrize(
+    ("seed", "cache_format"),
+    [
+        (1, "new"),
+        pytest.param(2, "compat", marks=pytest.mark.exhaustive),
+        pytest.param(3, "old", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_it_agrees_with_ldconfig_on_a_generated_image(
     node, run_container, merging, own_image, seed, cache_format
 ):
@@ -195,7 +202,7 @@ def test_cuda_compat_is_treated_as_ldconfig_treats_it(node, run_container, mergi
     assert driver_version(merged, "libnvidia-ml.so.1") == node.driver_version
 
 
-@pytest.mark.parametrize("first", ["ldconfig", "merge"])
+@pytest.mark.parametrize("first", ["ldconfig", pytest.param("merge", marks=pytest.mark.exhaustive)])
 def test_a_committed_image_keeps_its_own_libraries_and_loses_the_earlier_grant(
     run_container, launcher, merging, own_image, workdir, first
 ):
@@ -218,10 +225,12 @@ def test_a_committed_image_keeps_its_own_libraries_and_loses_the_earlier_grant(
     "spoil",
     [
         pytest.param(lambda path: path.unlink(), id="missing"),
-        pytest.param(lambda path: path.write_bytes(b""), id="empty"),
+        pytest.param(lambda path: path.write_bytes(b""), id="empty", marks=pytest.mark.exhaustive),
         pytest.param(lambda path: os.truncate(path, path.stat().st_size // 2), id="cut short"),
-        pytest.param(lambda path: os.truncate(path, 1 << 36), id="huge"),
-        pytest.param(lambda path: (path.unlink(), os.mkfifo(path)), id="a FIFO"),
+        pytest.param(lambda path: os.truncate(path, 1 << 36), id="huge", marks=pytest.mark.exhaustive),
+        pytest.param(
+            lambda path: (path.unlink(), os.mkfifo(path)), id="a FIFO", marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_ldconfig_stands_in_for_an_unusable_cache(node, run_container, merging, own_image, spoil):
@@ -234,7 +243,7 @@ def test_ldconfig_stands_in_for_an_unusable_cache(node, run_container, merging, 
     assert driver_version(container) == node.driver_version
 
 
-@pytest.mark.parametrize("setting", ["ldconfig", "merge"])
+@pytest.mark.parametrize("setting", ["ldconfig", pytest.param("merge", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("kind", [image_kinds.debian, image_kinds.distroless])
 def test_a_host_without_ldconfig_still_gives_the_driver(
     node, make_container, launcher, merging, own_image, workdir, host_without_ldconfig, kind, setting

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import shutil
 import stat
@@ -12,13 +13,16 @@ import pytest
 import tomlkit
 import yaml
 
+from gpu_runtime.linux.machine import TRIPLET_32
 from tests.harness import REPOSITORY
 from tests.harness.bundles import bind_mount
 from tests.harness.caller import Caller
 from tests.harness.compiler import compile_library
 from tests.harness.grants import assert_driver_works, driver_version
-from tests.harness.images import copy_image
+from tests.harness.image_kinds import add_driver_library
+from tests.harness.images import LIBRARY_DIRECTORY, copy_image, update_linker_cache
 from tests.harness.launchers import CTL
+from tests.harness.rehearsal import held_namespace
 from tests.harness.runtimes import find_program
 
 pytestmark = pytest.mark.private
@@ -32,6 +36,15 @@ NAMES = {
     "nvidia-ctk": "NVIDIA Container Toolkit CLI version ",
     "nvidia-container-cli": "cli-version: ",
 }
+HWCAPS_DIR = f"{LIBRARY_DIRECTORY}/glibc-hwcaps/x86-64-v2"
+UPDATE_LDCACHE = "nvidia-cdi-hook update-ldcache --folder /opt/driver"
+
+only_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="32-bit and hwcaps names are x86's")
+either_linker_cache = pytest.mark.parametrize("linker_cache", ["ldconfig", "merge"])
+
+
+def exhaustive(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
 
 
 @pytest.fixture
@@ -60,7 +73,8 @@ def test_each_name_has_the_banner_that_scripts_look_for(call, runtime):
 
 
 @pytest.mark.parametrize(
-    "flags", ["", "--debug", "--config=/absent.toml", "-c /absent.toml", "--config runtime"]
+    "flags",
+    ["-c /absent.toml", *map(exhaustive, ["", "--debug", "--config=/absent.toml", "--config runtime"])],
 )
 def test_a_hook_of_nvidia_ctk_leaves_the_images_directory_and_environment(bin_dir, workdir, flags):
     command = [bin_dir / "nvidia-ctk", *flags.split(), "hook", "from-a-later-release"]
@@ -117,16 +131,20 @@ def test_the_runtimes_names_grant_gpus(bin_dir, run_container, node):
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        ("nvidia-ctk cdi generate --disable-hook=all", "--disable-hook"),
+        exhaustive("nvidia-ctk cdi generate --disable-hook=all", "--disable-hook"),
         ("nvidia-ctk cdi generate --mode=wsl", "--mode"),
-        ("nvidia-ctk cdi generate --surprise", "--surprise"),
-        ("nvidia-ctk cdi transform root", "cdi transform"),
-        ("nvidia-ctk runtime configure --config-mode=oci-hook", "--config-mode"),
-        ("nvidia-ctk config --set nvidia-container-cli.no-cgroup", "nvidia-container-cli.no-cgroups"),
-        ("nvidia-ctk config --set nvidia-container-runtime.runtimes=crun,runc", "separated by colons"),
+        exhaustive("nvidia-ctk cdi generate --surprise", "--surprise"),
+        exhaustive("nvidia-ctk cdi transform root", "cdi transform"),
+        exhaustive("nvidia-ctk runtime configure --config-mode=oci-hook", "--config-mode"),
+        exhaustive(
+            "nvidia-ctk config --set nvidia-container-cli.no-cgroup", "nvidia-container-cli.no-cgroups"
+        ),
+        exhaustive(
+            "nvidia-ctk config --set nvidia-container-runtime.runtimes=crun,runc", "separated by colons"
+        ),
         ("nvidia-container-cli --user=1234 info", "input error: gpu-runtime cannot honour --user"),
-        ("nvidia-container-cli configure --ldconfig=/sbin/ldconfig /tmp", "--ldconfig"),
-        ("nvidia-container-cli configure /", "input error"),
+        exhaustive("nvidia-container-cli configure --ldconfig=/sbin/ldconfig /tmp", "--ldconfig"),
+        exhaustive("nvidia-container-cli configure /", "input error"),
         ("nvidia-container-cli configure --device=9 /tmp", "device error: --device asks for GPU 9"),
         ("nvidia-container-cli configure --require=cuda>=99 /tmp", "requirement error"),
     ],
@@ -202,12 +220,12 @@ class TestContainerCli:
                 "--device=0 --compute --utility --require=cuda>=12",
                 id="enroot",
             ),
-            pytest.param(
+            exhaustive(
                 "--debug={log} --user --ldcache=/etc/ld.so.cache --root={root} "
                 "configure --no-cgroups --ldconfig=@{} --device=0 --utility --compute",
                 id="LXC",
             ),
-            pytest.param(
+            exhaustive(
                 "--user configure --no-cgroups --device=0 --compute --utility --ldconfig=@{}", id="Apptainer"
             ),
         ],
@@ -231,6 +249,45 @@ class TestContainerCli:
             node.driver_version,
             node.gpus[0].bus_id,
         )
+
+    def test_a_feature_that_is_ignored_leaves_a_warning_in_the_log_and_stops_nothing(
+        self, call, launcher, make_bundle, node
+    ):
+        launcher.configure({"features": {"mig-monitor": "ignore", "imex": "ignore"}})
+        bundle = make_bundle()
+        flags = ("--device=0", "--utility", "--mig-monitor=all", "--imex-channel=0", "--no-cgroups")
+
+        with held_namespace(bundle) as pid:
+            call("nvidia-container-cli", "configure", *flags, f"--pid={pid}", bundle.rootfs)
+
+        grant, *warnings = launcher.records()
+        assert set(grant["devices"]) <= {
+            f"/dev/nvidia{name}" for name in (node.gpus[0].minor, "ctl", "-uvm", "-uvm-tools")
+        }
+        assert [warning["message"] for warning in warnings] == [
+            "--mig-monitor is ignored, because features.mig-monitor is set to ignore.",
+            "--imex-channel is ignored, because features.imex is set to ignore.",
+        ]
+
+    @pytest.mark.node("h100-mig")
+    def test_mig_management_is_refused_with_a_mig_device_or_by_the_operator(self, call, launcher, workdir):
+        def refusal(policy, device):
+            launcher.configure({"features": {"mig-monitor": policy}})
+            return call("nvidia-container-cli", "configure", device, "--mig-monitor=all", workdir, status=1)
+
+        assert "input error: --mig-monitor covers whole GPUs" in refusal("allow", "--device=1:0")
+        assert "input error: --mig-monitor asks for mig-monitor, which" in refusal("refuse", "--device=1")
+
+    def test_a_failure_to_change_the_container_is_a_mount_error(self, call, make_bundle):
+        bundle = make_bundle()
+        shutil.rmtree(bundle.rootfs / "dev", ignore_errors=True)
+        (bundle.rootfs / "dev").symlink_to("dev")
+
+        with held_namespace(bundle) as pid:
+            flags = ("--device=0", "--no-cgroups", f"--pid={pid}")
+            message = call("nvidia-container-cli", "configure", *flags, bundle.rootfs, status=1)
+
+        assert message.startswith("nvidia-container-cli: mount error: cannot mount the driver")
 
 
 class TestCtk:
@@ -304,7 +361,7 @@ class TestCtk:
             "swarm-resource=GPU",
         )
 
-        call("nvidia-ctk", "config", "-c", path, "-i", *(f"--set={each}" for each in sets))
+        call("nvidia-ctk", "config", "-c", path, "-i", *(f"--set={setting}" for setting in sets))
 
         document = tomlkit.parse(path.read_text())
         assert path.read_text().startswith("# ours\n")
@@ -324,7 +381,7 @@ class TestCtk:
             "nvidia-container-cli.load-kmods=false",
         )
         try:
-            call("nvidia-ctk", "config", "--in-place", *(f"--set={each}" for each in sets))
+            call("nvidia-ctk", "config", "--in-place", *(f"--set={setting}" for setting in sets))
         finally:
             shutil.rmtree("/etc/nvidia-container-runtime", ignore_errors=True)
 
@@ -369,12 +426,17 @@ class TestCdiHooks:
                     }
                 )
                 spec["linux"]["devices"] = [
-                    {"path": f"/dev/nvidia{minor}", "type": "c", "major": 195, "minor": minor}
+                    {
+                        "path": f"/dev/nvidia{minor}",
+                        "type": "c",
+                        "major": node.majors["nvidia"],
+                        "minor": minor,
+                    }
                     for minor in (0, 2)
                 ]
                 entries = [
-                    {"path": str(bin_dir / each.split()[0]), "args": each.split(), "env": ["A=b"]}
-                    for each in hooks
+                    {"path": str(bin_dir / hook.split()[0]), "args": hook.split(), "env": ["A=b"]}
+                    for hook in hooks
                 ]
                 spec["hooks"] = {"createContainer": entries}
 
@@ -404,14 +466,80 @@ class TestCdiHooks:
             "/etc/nvidia/nvidia-application-profiles-rc.d/10-container.conf"
         )
 
+    @either_linker_cache
+    def test_update_ldcache_runs_ldconfig_only_if_the_setting_says_so(
+        self, with_hooks, launcher, image, workdir, node, linker_cache
+    ):
+        launcher.configure({"linker-cache": linker_cache})
+        own = copy_image(image, workdir / "own")
+        (own / "etc/ld.so.conf.d/opt.conf").write_text("/opt/lib\n")
+        add_driver_library(own, "/opt/lib/liblisted.so.1", "liblisted.so.1", "own")
+        add_driver_library(own, "/opt/lib/libcuda.so.470.1.2", "libcuda.so.1", "470.1.2")
+        update_linker_cache(own)
+        # The image's cache lacks this one, so only a run of ldconfig finds it.
+        add_driver_library(own, "/opt/lib/libunlisted.so.1", "libunlisted.so.1", "own")
+        link = "nvidia-cdi-hook create-symlinks --link libcuda.so.1::/opt/driver/libcuda.so"
+
+        container = with_hooks(link, UPDATE_LDCACHE, image=own).start()
+
+        assert driver_version(container) == driver_version(container, "libcuda.so") == node.driver_version
+        assert container.dlopen("liblisted.so.1")
+        assert bool(container.dlopen("libunlisted.so.1")) == (linker_cache == "ldconfig")
+
+    def test_update_ldcache_does_not_merge_if_a_volume_holds_libraries(
+        self, with_hooks, launcher, image, workdir
+    ):
+        launcher.configure({"linker-cache": "merge"})
+        own = copy_image(image, workdir / "own")
+        (own / "etc/ld.so.conf.d/opt.conf").write_text("/opt/lib\n")
+        compile_library(workdir / "volume/libvolume.so.1", "libvolume.so.1")
+
+        container = with_hooks(UPDATE_LDCACHE, image=own, mounts=[bind_mount(workdir / "volume", "/opt/lib")])
+
+        assert container.start().dlopen("libvolume.so.1")
+
+    @only_x86
+    @either_linker_cache
+    def test_update_ldcache_puts_the_driver_ahead_of_a_copy_under_glibc_hwcaps(
+        self, with_hooks, launcher, image, workdir, node, linker_cache
+    ):
+        launcher.configure({"linker-cache": linker_cache})
+        own = copy_image(image, workdir / "own")
+        add_driver_library(own, f"{HWCAPS_DIR}/libcuda.so.1", "libcuda.so.1", "470.1.2")
+        add_driver_library(own, f"{HWCAPS_DIR}/libown.so.1", "libown.so.1", "own")
+        update_linker_cache(own)
+
+        container = with_hooks(UPDATE_LDCACHE, image=own).start()
+
+        assert driver_version(container) == node.driver_version
+        assert driver_version(container, "libown.so.1") == "own"
+
+    @only_x86
+    def test_update_ldcache_leaves_a_volumes_copy_under_glibc_hwcaps_alone(self, with_hooks, workdir):
+        theirs = compile_library(workdir / "volume/libcuda.so.1", "libcuda.so.1")
+
+        with_hooks(UPDATE_LDCACHE, mounts=[bind_mount(theirs.parent, HWCAPS_DIR)]).start()
+
+        assert (list(theirs.parent.iterdir()), theirs.is_symlink()) == ([theirs], False)
+
+    def test_update_ldcache_lists_the_images_32_bit_directory(self, with_hooks, image, workdir):
+        own = copy_image(image, workdir / "own")
+        compile_library(own / f"usr/lib/{TRIPLET_32}/libthere.so.1", "libthere.so.1")
+
+        assert with_hooks(UPDATE_LDCACHE, image=own).start().dlopen("libthere.so.1")
+
+    @pytest.mark.parametrize("linker_cache", ["ldconfig", exhaustive("merge")])
     @pytest.mark.parametrize("used", [True, pytest.param(False, marks=pytest.mark.node("rtx3050"))])
-    def test_compat_is_not_used_on_geforce(self, with_hooks, image, workdir, node, used):
+    def test_compat_is_not_used_on_geforce(
+        self, with_hooks, image, workdir, node, launcher, used, linker_cache
+    ):
+        launcher.configure({"linker-cache": linker_cache})
         cuda = copy_image(image, workdir / "cuda")
         compile_library(cuda / "usr/local/cuda/compat/libcuda.so.570.86.10", "libcuda.so.1")
 
         container = with_hooks(
             f"nvidia-cdi-hook enable-cuda-compat --host-driver-version={node.driver_version}",
-            "nvidia-cdi-hook update-ldcache --folder /opt/driver",
+            UPDATE_LDCACHE,
             image=cuda,
         ).start()
 
@@ -433,8 +561,8 @@ class TestCdiHooks:
         ("link", "hook"),
         [
             ("etc", "update-ldcache --folder /opt/driver"),
-            ("etc/nvidia", "update-application-profile"),
-            ("detour", "create-symlinks --link target::/detour/ld.so.cache"),
+            exhaustive("etc/nvidia", "update-application-profile"),
+            exhaustive("detour", "create-symlinks --link target::/detour/ld.so.cache"),
         ],
     )
     def test_a_link_does_not_lead_a_write_into_a_volume(self, with_hooks, image, workdir, link, hook):

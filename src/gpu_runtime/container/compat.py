@@ -15,6 +15,7 @@ _MOST_FILES = 256
 
 
 def find_compat_library(root: Root) -> CompatLibrary | None:
+    """Describes the image's own libcuda, if its compat directory holds exactly one."""
     names = root.names(COMPAT_DIR)
     if len(names) > _MOST_FILES:
         return None
@@ -26,19 +27,15 @@ def find_compat_library(root: Root) -> CompatLibrary | None:
     links = {"libcuda.so": "libcuda.so.1"}
     for name in names:
         other = read_elf_in(root, f"{COMPAT_DIR}/{name}") if name.endswith(f".so.{version}") else None
-        if (
-            other
-            and other.soname
-            and name.startswith(other.soname.partition(".so")[0] + ".so")
-            and "/" not in other.soname
-        ):
-            links[other.soname] = name
-    return CompatLibrary(
-        version, _branches(elf), tuple(link for link in links.items() if link[0] not in names)
-    )
+        soname = other.soname if other else None
+        if soname and "/" not in soname and name.startswith(soname.partition(".so")[0] + ".so"):
+            links[soname] = name
+    missing = tuple((name, target) for name, target in links.items() if name not in names)
+    return CompatLibrary(version, _branches(elf), missing)
 
 
 def _is_versioned_file(root: Root, name: str) -> bool:
+    """Whether `name` is a library itself, such as libcuda.so.570.86.10, and not a link to one."""
     version = name.removeprefix("libcuda.so.")
     if "." not in version or parse_version(version) is None:
         return False
@@ -51,10 +48,11 @@ def _is_versioned_file(root: Root, name: str) -> bool:
 
 
 def _branches(elf: Elf) -> tuple[int, ...] | None:
+    """Reads the driver branches that the library works with from its ELF note, which older ones lack."""
     for note in elf.notes:
         if note.owner == b"NVIDIA Corporation":
             try:
-                return tuple(int(each) for each in fastjson.loads(note.body.rstrip(b"\0"))["Driver"])
+                return tuple(map(int, fastjson.loads(note.body.rstrip(b"\0"))["Driver"]))
             except (ValueError, LookupError, TypeError, OverflowError):
                 continue
     return None

@@ -27,11 +27,12 @@ _MUSL_DEFAULT_PATH = "/lib:/usr/local/lib:/usr/lib"
 
 
 def assumed_image(volumes: list[Volume], env: dict[str, str]) -> Image:
-    """For when there is no rootfs to look at."""
-    return Image(volumes={each.destination: each for each in volumes}, env=env)
+    """Describes a plain Debian image with these volumes, for when there is no rootfs to look at."""
+    return Image(volumes={volume.destination: volume for volume in volumes}, env=env)
 
 
 def inspect_image(root: Root, volumes: list[Volume], env: dict[str, str]) -> Image:
+    """Finds what the planner needs of an image: its loader, its layout, and which of our paths are unusable."""
     has_musl = root.status(machine.MUSL_LOADER) is not None
     only_musl = has_musl and not any(map(root.status, (machine.GLIBC_LOADER, "/etc/ld.so.cache")))
     image = _with_layout(root, only_musl)
@@ -61,7 +62,7 @@ def inspect_image(root: Root, volumes: list[Volume], env: dict[str, str]) -> Ima
         writable=root.is_writable(),
         real_dirs=real_dirs,
         blocked=frozenset(blocked),
-        volumes={root.real_path(each.destination): each for each in volumes},
+        volumes={root.real_path(volume.destination): volume for volume in volumes},
         env=env,
     )
     if root.status(COMPAT_DIR) and not image.volume_over(COMPAT_DIR):
@@ -72,7 +73,7 @@ def inspect_image(root: Root, volumes: list[Volume], env: dict[str, str]) -> Ima
 
 
 def _is_plain_directory(root: Root, path: str) -> bool:
-    """Or missing. The directories above it may be links."""
+    """Whether `path` is missing, or is a directory and no link. The directories above it may be links."""
     parent, name = os.path.split(path)
     try:
         with root.directory(parent) as directory, directory.child(name):
@@ -82,6 +83,7 @@ def _is_plain_directory(root: Root, path: str) -> bool:
 
 
 def _with_layout(root: Root, only_musl: bool) -> Image:
+    """Starts an Image with the library directories of its family: musl, Debian, or the lib64 distributions."""
     if only_musl:
         return Image("/usr/lib", "/usr/lib32", ("/lib", "/usr/lib"))
     if any(map(root.status, ("/etc/debian_version", *DEBIAN_DIRS[:2]))):
@@ -91,7 +93,7 @@ def _with_layout(root: Root, only_musl: bool) -> Image:
 
 
 def _read_text(root: Root, path: str) -> str | None:
-    """Empty if it is missing, and None if it is there but is no small regular file."""
+    """Reads a text file. Gives an empty string if it is missing, and None if it is no small regular file."""
     try:
         return root.read(path, limits.IMAGE_TEXT_BYTES).decode("utf-8", "surrogateescape")
     except FileNotFoundError:

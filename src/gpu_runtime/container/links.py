@@ -10,10 +10,12 @@ from gpu_runtime.plan.image import DRIVER_DIRS, DROP_IN, EGL_PROFILE, Image
 from gpu_runtime.plan.model import Link
 
 _OUR_TARGETS = tuple(path + "/" for path in DRIVER_DIRS)
+# What a link displaces is renamed to this, so that it can be brought back.
 _ASIDE = ".{}.before-gpu-runtime"
 
 
 def make_links(root: Root, links: tuple[Link, ...], image: Image, warnings: list[str]) -> None:
+    """Makes a plan's links. One that cannot be made is only a warning, since most programs do without it."""
     by_parent: dict[str, dict[str, str]] = {}
     for link in links:
         parent, name = os.path.split(link.path)
@@ -26,38 +28,40 @@ def make_links(root: Root, links: tuple[Link, ...], image: Image, warnings: list
             with root.directory(parent, create=True) as directory:
                 for name, target in wanted.items():
                     try:
-                        replace_with_link(root, directory, name, target)
+                        replace_with_link(directory, name, target)
                     except OSError as error:
                         warnings.append(f"cannot link {parent}/{name} in the image: {error.strerror}.")
         except OSError as error:
             warnings.append(f"cannot make links in the image's {parent}: {error.strerror}.")
 
 
-def _is_ours(directory: Directory, name: str) -> bool:
-    return (directory.link_target(name) or "").startswith(_OUR_TARGETS)
+def _leads_to(directory: Directory, name: str, prefixes: tuple[str, ...]) -> bool:
+    return (directory.link_target(name) or "").startswith(prefixes)
 
 
-def replace_with_link(root: Root, directory: Directory, name: str, target: str) -> None:
-    if directory.exists(name) and not _is_ours(directory, name) and not _is_overlay(root):
+def replace_with_link(directory: Directory, name: str, target: str) -> None:
+    """Makes `name` a link to `target`. What the image had there is set aside, unless an overlay keeps it anyway."""
+    # NVIDIA's specs put the driver outside our directories. There a link is ours if it leads to the same library.
+    ours = (*_OUR_TARGETS, catalog.stem(target) + ".so") if target.startswith("/") else _OUR_TARGETS
+    if directory.exists(name) and not _leads_to(directory, name, ours) and not _is_overlay(directory.root):
         directory.rename(name, _ASIDE.format(name))
     directory.link(name, target)
 
 
 def _is_overlay(root: Root) -> bool:
-    """Then the image keeps its own copy of a file, and renaming ours would only copy it up."""
+    """Whether the rootfs is an overlay, where the image keeps its files and a rename would only copy one up."""
     from gpu_runtime.linux.mounts import read_mounts
 
     # Asked for each file that is displaced, and the image decides how many those are.
     if root.is_overlay is None:
-        root.is_overlay = any(
-            each.point == root.path and "overlay" in each.filesystem for each in read_mounts()
-        )
+        filesystems = (mount.filesystem for mount in read_mounts() if mount.point == root.path)
+        root.is_overlay = any("overlay" in filesystem for filesystem in filesystems)
     return root.is_overlay
 
 
 def remove_links(root: Root, image: Image, keep: tuple[Link, ...] = ()) -> None:
-    """Ours, from the usual places, bringing back whatever each displaced."""
-    kept = {link.target for link in keep}
+    """Removes our links, but those in `keep`, from the usual places, and brings back what each displaced."""
+    wanted = {link.target for link in keep}
     data = [os.path.dirname(f"{base}/{name}") for name, (base, _) in catalog.DATA_FILES.items()]
     firmware = [f"/lib/firmware/nvidia/{version}" for version in root.names("/lib/firmware/nvidia")[:64]]
     sockets = [os.path.dirname(f"/var/run/{name}") for name in catalog.SOCKETS]
@@ -66,14 +70,13 @@ def remove_links(root: Root, image: Image, keep: tuple[Link, ...] = ()) -> None:
     libraries += [
         f"{base}/glibc-hwcaps/{name}" for base in bases for name in root.names(base + "/glibc-hwcaps")[:64]
     ]
-    xorg = [each.format(lib=base) for each in catalog.XORG_DIRS for base in (image.library_dir, "/usr/lib64")]
-    for path in dict.fromkeys(
-        ["/usr/bin", *libraries, *xorg, *data, *firmware, *sockets, os.path.dirname(EGL_PROFILE)]
-    ):
+    xorg = [path.format(lib=base) for path in catalog.XORG_DIRS for base in (image.library_dir, "/usr/lib64")]
+    places = ["/usr/bin", *libraries, *xorg, *data, *firmware, *sockets, os.path.dirname(EGL_PROFILE)]
+    for path in dict.fromkeys(places):
         try:
             with root.directory(path) as directory:
                 for name in directory.names():
-                    if not _is_ours(directory, name) or directory.link_target(name) in kept:
+                    if not _leads_to(directory, name, _OUR_TARGETS) or directory.link_target(name) in wanted:
                         continue
                     directory.remove(name)
                     if directory.exists(_ASIDE.format(name)):

@@ -1,4 +1,7 @@
-"""Works inside the mount namespace of a container that is being created, before it changes its root."""
+"""Changes a live container: one that is being created, and has yet to change its root.
+
+`inside` joins its mount namespace. The other functions run there, and mount or make what a spec would have.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +11,27 @@ import time
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.linux import children, syscalls
-from gpu_runtime.linux.confined import Root, blame
+from gpu_runtime.linux.confined import Directory, Root, quoted_reason
 from gpu_runtime.linux.files import is_within
-from gpu_runtime.linux.syscalls import fd_path
+from gpu_runtime.linux.syscalls import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, fd_path
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
+
+    from gpu_runtime.container.proc_view import View
+    from gpu_runtime.node.model import DeviceNode
+    from gpu_runtime.plan.model import DriverDirectory, Mount, Plan
+
+# The options of a mount that is only to be read.
+SEALED = ("ro", "nosuid", "nodev", "noexec")
 
 _SECONDS = 60
-_KEPT_OUT = b"!"
+# The first byte of the child's answer. The reason follows it.
+_DONE, _KEPT_OUT, _FAILED, _OUR_BUG = b"+", b"!", b"-", b"?"
 _USE_THE_WRAPPER = "Use gpu-runtime as the container's runtime, with NVIDIA_VISIBLE_DEVICES."
 _KERNEL_DIRS = ("/proc", "/sys", "/dev")
-_FLAGS = {
-    "ro": syscalls.MS_RDONLY,
-    "nosuid": syscalls.MS_NOSUID,
-    "nodev": syscalls.MS_NODEV,
-    "noexec": syscalls.MS_NOEXEC,
-}
+_FLAGS = {"ro": MS_RDONLY, "nosuid": MS_NOSUID, "nodev": MS_NODEV, "noexec": MS_NOEXEC}
 
 
 def inside(
@@ -36,9 +42,10 @@ def inside(
     *,
     instead: str = _USE_THE_WRAPPER,
 ) -> None:
-    """Runs `work` in a child that has joined the namespace. `work` must not import anything.
+    """Runs `work` in a child that has joined the mount namespace of `pid`. `work` must not import anything.
 
-    `instead` is the cure for a namespace that cannot be joined.
+    An OSError in it becomes a Refusal, and any other exception is raised as a bug of ours. What it creates
+    belongs to `owner`. `instead` is the cure for a namespace that cannot be joined.
     """
     reader, writer = os.pipe()
     child = os.fork()
@@ -46,32 +53,39 @@ def inside(
         failure = _KEPT_OUT
         try:
             _join(pid)
-            failure = b"-"
+            failure = _FAILED
             if owner is not None:
                 syscalls.create_files_as(*owner)
             syscalls.die_with_parent()
             work(Root(rootfs, owner))
-            os.write(writer, b"+")
+            os.write(writer, _DONE)
+        except OSError as error:
+            os.write(writer, failure + quoted_reason(error).encode("utf-8", "replace")[:2000])
         except BaseException as error:
-            os.write(writer, failure + blame(error).encode("utf-8", "replace")[:2000])
+            os.write(writer, _OUR_BUG + ascii(error).encode()[:2000])
         finally:
             os._exit(0)
     os.close(writer)
     try:
         answer = children.read_some(reader, time.monotonic() + _SECONDS)
     except TimeoutError:
-        answer = b"-it took too long"
+        answer = _FAILED + b"it took too long"
     finally:
         os.close(reader)
         children.end_child(child)
     why = answer[1:].decode("utf-8", "replace") or "killed"
+    if answer.startswith(_OUR_BUG):
+        raise RuntimeError(f"the child that works in the container raised {why}")
     if answer.startswith(_KEPT_OUT):
-        raise Refusal(f"a hook cannot enter the container's namespaces: {why}. {instead}")
-    if answer != b"+":
-        raise Refusal(f"cannot mount the driver in the container: {why}. Check that path in the image.")
+        cause = f"a hook cannot enter the container's namespaces: {why}"
+        raise Refusal(cause, cure=instead, code="apply.kept-out")
+    if answer != _DONE:
+        cause = f"cannot mount the driver in the container: {why}"
+        raise Refusal(cause, cure="Check that path in the image.", code="apply.mount")
 
 
 def _join(pid: int) -> None:
+    """Enters the mount namespace of `pid`, by way of its user namespace if that is the only way."""
     mounts = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
     if os.path.samestat(os.fstat(mounts), os.stat("/proc/self/ns/mnt")):
         return
@@ -83,7 +97,10 @@ def _join(pid: int) -> None:
 
 
 def _check_detour(root: Root, destination: str, real: str) -> None:
-    """The runtime has yet to write labels and sysctls through these, and takes them for the kernel's."""
+    """Raises OSError if a link leads a mount over the container's root, or into /proc, /sys or /dev.
+
+    The runtime has yet to write labels and sysctls through those, and takes them for the kernel's.
+    """
     for path in _KERNEL_DIRS:
         if is_within(destination, path) or real.startswith("/dev/shm/"):
             continue
@@ -91,7 +108,7 @@ def _check_detour(root: Root, destination: str, real: str) -> None:
             raise OSError(f"{destination} leads into {path if real != '/' else real}")
 
 
-def bind(root: Root, source: str, destination: str, options: list[str]) -> None:
+def bind(root: Root, source: str, destination: str, options: Sequence[str]) -> None:
     """Mounts a path of the host in the container, making the mount point if there is none."""
     origin = os.stat(source)
     real, status = root.locate(destination)
@@ -103,7 +120,7 @@ def bind(root: Root, source: str, destination: str, options: list[str]) -> None:
     try:
         syscalls.mount(source, fd_path(target), flags=syscalls.MS_BIND)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, destination) from None
+        raise OSError(error.errno, error.strerror, destination) from error
     finally:
         os.close(target)
     # The flags go on the new mount, which only a second walk reaches. Missing it would leave it writable.
@@ -115,3 +132,85 @@ def bind(root: Root, source: str, destination: str, options: list[str]) -> None:
         syscalls.restrict_mount(fd_path(mounted), sum(_FLAGS.get(option, 0) for option in options))
     finally:
         os.close(mounted)
+
+
+def mount_driver(root: Root, plan: Plan) -> None:
+    """Fills the driver's directory, and makes the plan's other mounts. What a CDI spec has mounted stays."""
+    driver_dir, start = plan.driver_dir, len(plan.driver_dir.path)
+    # Held throughout: by name it could become a link to a volume, whose files we would then replace.
+    with _open_driver_dir(root, driver_dir) as directory, Root(fd_path(directory.fd), root.owner) as ours:
+        for mount in driver_dir.mounts:
+            _bind_once(ours, mount, mount.destination[start:])
+        for link in driver_dir.links:
+            ours.link(link.path[start:], link.target)
+        for text in driver_dir.texts:
+            ours.write(text.path[start:], text.content.encode())
+        syscalls.restrict_mount(fd_path(directory.fd), MS_RDONLY)
+    for mount in plan.mounts:
+        _bind_once(root, mount, mount.destination)
+
+
+def _open_driver_dir(root: Root, driver_dir: DriverDirectory) -> Directory:
+    """Opens the tmpfs on which a CDI spec has mounted the driver, or else a new one."""
+    above, name = os.path.split(driver_dir.path)
+    start = len(driver_dir.path)
+    with root.directory(above, create=True) as parent:
+        parent.make_directory(name)
+        with parent.child(name) as directory, Root(fd_path(directory.fd)) as there:
+            if any(_is_mounted(there, mount, mount.destination[start:]) for mount in driver_dir.mounts):
+                return Directory(os.dup(directory.fd), root)
+        return _cover_with_tmpfs(parent, driver_dir.path, MS_NOSUID | MS_NODEV)
+
+
+def _cover_with_tmpfs(parent: Directory, path: str, flags: int) -> Directory:
+    """Mounts a tmpfs on `path`, which is in `parent`, and opens it. Raises OSError if something else is opened."""
+    name = os.path.basename(path)
+    with parent.child(name) as covered:
+        syscalls.mount("tmpfs", fd_path(covered.fd), "tmpfs", flags, "mode=755,size=1m")
+    directory = parent.child(name)
+    if directory.names() or os.fstat(directory.fd).st_dev == os.fstat(parent.fd).st_dev:
+        raise OSError(f"{path} was replaced while it was being mounted")
+    return directory
+
+
+def _is_mounted(root: Root, mount: Mount, path: str) -> bool:
+    there = root.status(path)
+    return there is not None and os.path.samestat(there, os.stat(mount.source))
+
+
+def _bind_once(root: Root, mount: Mount, path: str) -> None:
+    if not _is_mounted(root, mount, path):
+        bind(root, mount.source, path, mount.options)
+
+
+def place_nodes(root: Root, nodes: list[DeviceNode], user: tuple[int, int] | None) -> None:
+    """Gives the container the nodes that it lacks: made for `user`, or without one mounted from the host.
+
+    They belong to the user because a hook is too late to add it to their groups.
+    """
+    for node in nodes:
+        number, there = os.makedev(node.major, node.minor), root.status(node.path)
+        if there and there.st_rdev == number:
+            continue
+        if user is None:
+            bind(root, node.source, node.path, ["nosuid", "noexec"])
+            continue
+        parent, name = os.path.split(node.path)
+        with root.directory(parent, create=True) as directory:
+            directory.make_node(name, number, node.mode, user)
+
+
+def mount_view(root: Root, view: View) -> None:
+    """Builds the /proc view on a tmpfs that covers the kernel's directory, and makes it read-only."""
+    # Held throughout: by name, /proc could become a link to a volume, which we would then write to.
+    with root.directory(os.path.dirname(view.covered)) as parent:
+        directory = _cover_with_tmpfs(parent, view.covered, MS_NOSUID | MS_NODEV | MS_NOEXEC)
+    with directory, Root(fd_path(directory.fd), root.owner) as ours:
+        for path, content in view.contents.items():
+            if content is None:
+                os.close(ours.handle(path, create=True))
+            else:
+                ours.write("/" + path, content)
+        for mount in view.binds:
+            bind(ours, mount.source, mount.destination[len(view.covered) :], mount.options)
+        syscalls.restrict_mount(fd_path(directory.fd), MS_RDONLY)

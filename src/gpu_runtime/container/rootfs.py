@@ -6,10 +6,10 @@ import os
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.container.linker.cache import update_linker_cache
+from gpu_runtime.container.linker.cache import cache_planned_driver
 from gpu_runtime.container.linker.ldconfig import Ldconfig
 from gpu_runtime.container.links import make_links, remove_links
-from gpu_runtime.linux.confined import Root, blame
+from gpu_runtime.linux.confined import Root, quoted_reason
 from gpu_runtime.plan.image import DROP_IN, Image
 from gpu_runtime.plan.model import Plan
 
@@ -17,19 +17,21 @@ from gpu_runtime.plan.model import Plan
 def prepare_rootfs(
     root: Root, plan: Plan, image: Image, settings: Settings, ldconfig: Ldconfig, warnings: list[str]
 ) -> None:
+    """Makes the part of a plan that no spec can hold: links, the linker cache and the loader's files."""
     try:
         if not image.obstacle(plan.driver_dir.path):
             _make_mount_point(root, plan.driver_dir.path)
         make_links(root, plan.links, image, warnings)
         if plan.library_dirs:
-            update_linker_cache(root, plan, image, settings, ldconfig)
+            cache_planned_driver(root, plan, image, settings, ldconfig)
         for text in plan.texts:
             root.write(text.path, text.content.encode("utf-8", "surrogateescape"))
     except (OSError, ValueError) as error:
         raise Refusal(
-            f"cannot prepare the container's root filesystem {root.path}: {blame(error)}. "
-            "Check that path in the image, and the free space."
-        ) from None
+            f"cannot prepare the container's root filesystem {root.path}: {quoted_reason(error)}",
+            cure="Check that path in the image, and the free space.",
+            code="apply.rootfs",
+        ) from error
 
 
 def clear_rootfs(root: Root, image: Image) -> None:

@@ -11,13 +11,16 @@ import os
 
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.base.values import NamedTuple
-from gpu_runtime.container.proc_view import read_view
+from gpu_runtime.container.proc_view import make_fstab, read_view
+from gpu_runtime.container.proc_view import read_fstab as read_fstab  # TRANSITIONAL
 from gpu_runtime.linux import files
 from gpu_runtime.plan.image import Image
 from gpu_runtime.plan.model import Mount, Plan
 
 
 class Stage(NamedTuple):
+    """One such directory, with the mounts that show it to the container."""
+
     path: str
     contents: dict[str, bytes | str | None]
     """By relative path: a file's bytes, a link's target, or None for a directory."""
@@ -30,7 +33,7 @@ class Stage(NamedTuple):
 
 
 def plan_stage(bundle_dir: str, rootfs: str, plan: Plan, image: Image) -> Stage:
-    """Reads the host's procfs, and writes nothing."""
+    """Works out a container's stage. It reads the host's procfs, and writes nothing."""
     contents: dict[str, bytes | str | None] = {"driver": None}
     start = len(plan.driver_dir.path)
     for mount in plan.driver_dir.mounts:
@@ -48,36 +51,13 @@ def plan_stage(bundle_dir: str, rootfs: str, plan: Plan, image: Image) -> Stage:
     mounts: tuple[Mount, ...] = ()
     if view:
         mounts = (Mount(f"{path}/proc", view.covered, "shows only its GPUs", is_directory=True), *view.binds)
-        contents["fstab"] = b"".join(
-            _fstab_line(each.source, rootfs + each.destination, each is mounts[0]) for each in mounts
-        )
+        contents["fstab"] = make_fstab(mounts, rootfs)
     driver_dir = Mount(f"{path}/driver", plan.driver_dir.path, "holds the driver's files", is_directory=True)
     return Stage(path, contents, driver_dir, mounts)
 
 
-_FSTAB_ESCAPES = {ord(character): f"\\{ord(character):03o}" for character in " \t\n\\"}
-
-
-def _fstab_line(source: str, target: str, private: bool) -> bytes:
-    """What is mounted inside a private mount does not propagate to the host's copy of its source."""
-    paths = " ".join(path.translate(_FSTAB_ESCAPES) for path in (source, target))
-    return os.fsencode(f"{paths} none bind,ro,nosuid,nodev,noexec{',private' * private}\n")
-
-
-def read_fstab(path: str) -> list[tuple[str, str]]:
-    """Sources and targets."""
-
-    def plain(field: str) -> str:
-        for code, escape in _FSTAB_ESCAPES.items():
-            field = field.replace(escape, chr(code))
-        return field
-
-    rows = (line.split(" ") for line in os.fsdecode(files.read_bytes(path)).split("\n") if line)
-    return [(plain(row[0]), plain(row[1])) for row in rows]
-
-
 def write_stage(stage: Stage, label: str = "") -> None:
-    """`label` is the SELinux label of the container's own mounts, if it has one."""
+    """Puts a stage into the bundle in one step, with the SELinux `label` of the container's mounts if any."""
     if os.path.isdir(stage.path):
         return
     temporary = os.path.join(os.path.dirname(stage.path), files.temporary_name())
@@ -95,12 +75,12 @@ def write_stage(stage: Stage, label: str = "") -> None:
 
         shutil.rmtree(temporary, ignore_errors=True)
         if not os.path.isdir(stage.path):
-            raise Refusal(
-                f"cannot write to the bundle: {reason(error)}. It must be writable, and not full."
-            ) from None
+            cause = f"cannot write to the bundle: {reason(error)}"
+            raise Refusal(cause, cure="It must be writable, and not full.", code="apply.stage") from error
 
 
 def _fill(directory: str, contents: dict[str, bytes | str | None]) -> set[str]:
+    """Writes `contents` below `directory`, and gives the relative path of everything that it made."""
     made = {""}
 
     def make_directory(name: str) -> None:

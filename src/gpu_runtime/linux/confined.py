@@ -16,6 +16,10 @@ from gpu_runtime.base import limits
 from gpu_runtime.base.errors import quoted, reason
 from gpu_runtime.linux import files
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _HANDLE = os.O_PATH | os.O_NOFOLLOW
 _MAX_DEPTH = 256
 # Links let a small image make one path very long, or show one large directory under many names.
@@ -29,12 +33,12 @@ def _error(number: int, path: str) -> OSError:
 
 
 def _mount_id(fd: int) -> bytes:
-    """Unlike st_dev, it tells a bind mount from the filesystem that it comes from."""
+    """Gives the id of a descriptor's mount. Unlike st_dev, it tells a bind mount from its source."""
     return files.read_bytes(f"/proc/self/fdinfo/{fd}").split(b"mnt_id:")[1].split()[0]
 
 
-def blame(error: BaseException) -> str:
-    """Like `reason`, for an error that may carry a name of the image's choosing."""
+def quoted_reason(error: BaseException) -> str:
+    """Puts an error into words as `reason` does, but quotes a file name that an image chose to be unprintable."""
     if not (isinstance(error, OSError) and isinstance(name := error.filename, str)):
         return reason(error)
     return f"{name if name.isprintable() and len(name) <= _PLAIN_NAME else quoted(name)}: {error.strerror}"
@@ -55,6 +59,7 @@ class Directory:
         os.close(self.fd)
 
     def names(self) -> list[str]:
+        """Lists the directory, within a limit for each listing and another for all those of one Root."""
         fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.fd)
         try:
             names = []
@@ -71,12 +76,14 @@ class Directory:
             os.close(fd)
 
     def child(self, name: str) -> Directory:
+        """Opens a subdirectory."""
         return Directory(os.open(name, _HANDLE | os.O_DIRECTORY, dir_fd=self.fd), self.root)
 
     def link_target(self, name: str) -> str | None:
         return files.link_target(name, self.fd)
 
     def link(self, name: str, target: str) -> None:
+        """Replaces a file, a link or an empty directory with a symbolic link."""
         try:
             files.replace_link(name, target, owner=self.owner, dir_fd=self.fd)
         except IsADirectoryError:
@@ -88,10 +95,11 @@ class Directory:
         files.replace_file(name, data, owner=self.owner, dir_fd=self.fd)
 
     def create(self, name: str, mode: int) -> int:
-        """A descriptor for writing a new file, for the caller to close."""
+        """Makes a new file, and gives a descriptor for writing it, for the caller to close."""
         return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=self.fd)
 
     def remove(self, name: str) -> None:
+        """Removes a file or a link if it can, and never a directory."""
         files.discard(name, self.fd)
 
     def exists(self, name: str) -> bool:
@@ -101,7 +109,7 @@ class Directory:
         os.rename(name, new_name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
 
     def make_node(self, name: str, number: int, mode: int, owner: tuple[int, int]) -> None:
-        """A character device. Its mode is set as it is made, since chmod would follow a link."""
+        """Makes a character device. Its mode is set as it is made, since chmod would follow a link."""
         self.remove(name)
         umask = os.umask(0)
         try:
@@ -111,6 +119,7 @@ class Directory:
         os.chown(name, *owner, dir_fd=self.fd, follow_symlinks=False)
 
     def make_directory(self, name: str) -> None:
+        """Makes a subdirectory, unless something already has that name."""
         try:
             os.mkdir(name, 0o755, dir_fd=self.fd)
         except FileExistsError:
@@ -142,7 +151,11 @@ class Root:
         os.close(self.fd)
 
     def _walk(self, path: str, *, create: bool = False) -> tuple[int | None, str]:
-        """A handle on `path`, or None if it does not exist, and its name without links."""
+        """Resolves `path` to an O_PATH descriptor, or None if it does not exist, and to its name without links.
+
+        `names` is the path so far, and `held` has a descriptor for each of those that exists. So `held` is the
+        shorter once a component is missing, and the rest is resolved by name alone.
+        """
         pending = path.split("/")[::-1]
         held: list[int] = []
         names: list[str] = []
@@ -161,11 +174,8 @@ class Root:
                     continue
                 if len(names) >= _MAX_DEPTH:
                     raise _error(errno.ENAMETOOLONG, path)
-                fd = (
-                    self._step(held[-1] if held else self.fd, name, create, links)
-                    if len(held) == len(names)
-                    else None
-                )
+                parent_exists = len(held) == len(names)
+                fd = self._step(held[-1] if held else self.fd, name, create, links) if parent_exists else None
                 if fd is not None:
                     held.append(fd)
                     if stat.S_ISLNK(os.fstat(fd).st_mode):
@@ -188,14 +198,15 @@ class Root:
                 self._check_detour(held[-1])
             return (held.pop() if held else os.dup(self.fd)), real
         except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from None
-        except ValueError:  # a NUL byte
-            raise _error(errno.EINVAL, path) from None
+            raise OSError(error.errno, error.strerror, path) from error
+        except ValueError as error:  # a NUL byte
+            raise _error(errno.EINVAL, path) from error
         finally:
             for fd in held:
                 os.close(fd)
 
     def _step(self, parent: int, name: str, create: bool, links: int) -> int | None:
+        """Opens one component. A missing one gives None, or with `create` becomes a directory."""
         try:
             return os.open(name, _HANDLE, dir_fd=parent)
         except FileNotFoundError:
@@ -206,12 +217,17 @@ class Root:
         Directory(parent, self).make_directory(name)
         return os.open(name, _HANDLE, dir_fd=parent)
 
+    def is_guarded_volume(self, directory: int) -> bool:
+        """Whether volumes are guarded, and this open directory is on another mount than the root."""
+        return self._guard_volumes and _mount_id(directory) != _mount_id(self.fd)
+
     def _check_detour(self, directory: int) -> None:
-        if self._guard_volumes and _mount_id(directory) != _mount_id(self.fd):
+        """Raises EXDEV if this directory, which was reached through a link, must not be changed."""
+        if self.is_guarded_volume(directory):
             raise OSError(errno.EXDEV, "a link leads it into a volume")
 
     def locate(self, path: str) -> tuple[str, os.stat_result | None]:
-        """Where `path` leads, and what is there if anything. OSError if nothing could ever be there."""
+        """Gives where `path` leads, and what is there if anything. Raises OSError if nothing could ever be."""
         fd, real = self._walk(path)
         if fd is None:
             return real, None
@@ -234,25 +250,28 @@ class Root:
             pass
 
     def real_path(self, path: str) -> str:
+        """Gives `path` without links, or unchanged if it cannot be resolved."""
         try:
             return self.locate(path)[0]
         except OSError:
             return path
 
     def status(self, path: str) -> os.stat_result | None:
+        """Gives the status of what `path` leads to, or None if that is missing or out of reach."""
         try:
             return self.locate(path)[1]
         except OSError:
             return None
 
     def handle(self, path: str, *, create: bool = False) -> int:
-        """An O_PATH descriptor, for the caller to close. With `create`, missing components become directories."""
+        """Opens an O_PATH descriptor, for the caller to close. With `create`, missing parts become directories."""
         fd, _ = self._walk(path, create=create)
         if fd is None:
             raise _error(errno.ENOENT, path)
         return fd
 
     def directory(self, path: str, *, create: bool = False) -> Directory:
+        """Opens a directory. With `create`, it and those above it are made if they are missing."""
         fd = self.handle(path, create=create)
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
             os.close(fd)
@@ -260,7 +279,7 @@ class Root:
         return Directory(fd, self)
 
     def names(self, path: str) -> list[str]:
-        """Sorted, and empty if `path` is no readable directory."""
+        """Lists a directory in sorted order, or gives nothing if `path` is no readable directory."""
         try:
             with self.directory(path) as directory:
                 return sorted(directory.names())
@@ -268,7 +287,7 @@ class Root:
             return []
 
     def open_regular(self, path: str) -> int:
-        """Opens for reading. A device or FIFO is never opened: that alone can hang, or act on hardware."""
+        """Opens a regular file for reading. To open a device or a FIFO can hang, or act on hardware."""
         handle = self.handle(path)
         try:
             if not stat.S_ISREG(os.fstat(handle).st_mode):
@@ -278,32 +297,37 @@ class Root:
             os.close(handle)
 
     def read(self, path: str, limit: int) -> bytes:
+        """Reads a regular file of at most `limit` bytes, and raises OSError for anything else."""
         fd = self.open_regular(path)
         try:
             return files.read_regular(fd, limit)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from None
+            raise OSError(error.errno, error.strerror, path) from error
         finally:
             os.close(fd)
 
     def write(self, path: str, data: bytes) -> None:
-        parent, name = os.path.split(path)
-        with self.directory(parent, create=True) as directory:
-            try:
-                directory.write(name, data)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, path) from None
+        """Replaces whatever is at `path` with a new file, making the directories above it."""
+        self._replace(path, lambda directory, name: directory.write(name, data))
 
     def link(self, path: str, target: str) -> None:
+        """Replaces whatever is at `path` with a symbolic link, making the directories above it."""
+        self._replace(path, lambda directory, name: directory.link(name, target))
+
+    def _replace(self, path: str, make: Callable[[Directory, str], None]) -> None:
+        """Calls `make` with the open parent and the last name of `path`. Its errors then name the whole path."""
         parent, name = os.path.split(path)
         with self.directory(parent, create=True) as directory:
             try:
-                directory.link(name, target)
+                make(directory, name)
             except OSError as error:
-                raise OSError(error.errno, error.strerror, path) from None
+                raise OSError(error.errno, error.strerror, path) from error
 
     def change_mode(self, path: str, mode: int, *, below: str) -> None:
-        """Does nothing unless `path` exists and leads below that directory."""
+        """Sets the mode of `path`, if it exists and leads below that directory.
+
+        It is resolved once, so that what was checked is what is changed.
+        """
         fd, real = self._walk(path)
         if fd is not None:
             try:

@@ -8,7 +8,7 @@ import stat
 
 
 def read_regular(fd: int, limit: int) -> bytes:
-    """All of a regular file, or OSError if it is anything else or larger than `limit`."""
+    """Reads all of an open regular file. Raises OSError if it is anything else, or larger than `limit`."""
     status = os.fstat(fd)
     if not stat.S_ISREG(status.st_mode):
         raise OSError(errno.EINVAL, "not a regular file")
@@ -26,17 +26,18 @@ def read_regular(fd: int, limit: int) -> bytes:
 
 
 def read_bytes(path: str, limit: int = 1 << 24) -> bytes:
+    """Reads a regular file of at most `limit` bytes. A FIFO in its place is an error, and not a hang."""
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         return read_regular(fd, limit)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+        raise OSError(error.errno, error.strerror, path) from error
     finally:
         os.close(fd)
 
 
 def read_text(path: str) -> str | None:
-    """A small system file, or None if it cannot be read."""
+    """Reads a small system file, or gives None if it cannot be read."""
     try:
         return read_bytes(path).decode("utf-8", "replace")
     except OSError:
@@ -44,7 +45,7 @@ def read_text(path: str) -> str | None:
 
 
 def list_names(path: str) -> list[str]:
-    """Sorted, and empty if the directory cannot be read."""
+    """Lists a directory in sorted order, or gives nothing if it cannot be read."""
     try:
         return sorted(os.listdir(path))
     except OSError:
@@ -52,6 +53,7 @@ def list_names(path: str) -> list[str]:
 
 
 def status_of(path: str) -> os.stat_result | None:
+    """Gives the status of what `path` leads to, or None if that is missing or out of reach."""
     try:
         return os.stat(path)
     except OSError:
@@ -59,11 +61,12 @@ def status_of(path: str) -> os.stat_result | None:
 
 
 def under(root: str, path: str) -> str:
-    """The absolute `path` below the prefix `root`."""
+    """Places the absolute `path` below the prefix `root`."""
     return root.rstrip("/") + path
 
 
 def is_within(path: str, directory: str) -> bool:
+    """Whether `path` is `directory` or lies below it, judging by the names alone."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
@@ -77,10 +80,12 @@ TEMPORARY_PREFIX = ".gpu-runtime-tmp-"
 
 
 def temporary_name() -> str:
+    """Makes up a name for a file that is about to be renamed into place."""
     return TEMPORARY_PREFIX + os.urandom(6).hex()
 
 
 def discard(path: str, dir_fd: int | None = None) -> None:
+    """Removes a file or a link, if it is there and can be removed."""
     try:
         os.unlink(path, dir_fd=dir_fd)
     except OSError:
@@ -97,7 +102,10 @@ def replace_file(
     durable: bool = False,
     dir_fd: int | None = None,
 ) -> None:
-    """Readers see the old file or the new one, never a part. A link at `path` is replaced, not followed."""
+    """Writes a file atomically: readers see the old one or the new one, and never a part.
+
+    A link at `path` is replaced, not followed. With `durable`, the data is on disk before the rename.
+    """
     temporary = os.path.join(os.path.dirname(path), temporary_name())
     try:
         fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=dir_fd)
@@ -115,7 +123,7 @@ def replace_file(
         os.rename(temporary, path, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
     except OSError as error:
         discard(temporary, dir_fd)
-        raise OSError(error.errno, error.strerror, path) from None
+        raise OSError(error.errno, error.strerror, path) from error
 
 
 def replace_link(
@@ -137,10 +145,11 @@ def replace_link(
             os.rename(name, path, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
     except OSError as error:
         discard(name, dir_fd)
-        raise OSError(error.errno, error.strerror, path) from None
+        raise OSError(error.errno, error.strerror, path) from error
 
 
 def link_target(path: str, dir_fd: int | None = None) -> str | None:
+    """Reads a symbolic link, or gives None if `path` is none."""
     try:
         return os.readlink(path, dir_fd=dir_fd)
     except OSError:
@@ -148,6 +157,6 @@ def link_target(path: str, dir_fd: int | None = None) -> str | None:
 
 
 def stamp(path: str) -> tuple[int, int, int] | None:
-    """A value that changes whenever the file does, or the directory's list of names. None if it is missing."""
+    """Gives a value that changes whenever a file does, or a directory's list of names. None if it is missing."""
     status = status_of(path)
     return None if status is None else (status.st_ino, status.st_size, status.st_ctime_ns)

@@ -8,15 +8,17 @@ from gpu_runtime.linux import files
 
 
 def _uid_map() -> list[str]:
+    """Gives the numbers in our uid map. A kernel without user namespaces counts as having the host's."""
     return (files.read_text("/proc/self/uid_map") or "0 0 4294967295").split()
 
 
 def in_user_namespace() -> bool:
+    """Whether we are in any user namespace but the host's."""
     return _uid_map() != ["0", "0", "4294967295"]
 
 
 def outer_uid() -> int:
-    """Our uid outside our user namespace. Rootless Podman calls its runtime as a uid 0 that is not root."""
+    """Gives our uid outside our user namespace. Rootless Podman calls its runtime as a uid 0 that is not root."""
     uid, fields = os.geteuid(), [int(field) for field in _uid_map()]
     for inner, outer, count in zip(fields[::3], fields[1::3], fields[2::3], strict=False):
         if inner <= uid < inner + count:
@@ -25,6 +27,7 @@ def outer_uid() -> int:
 
 
 def is_real_root() -> bool:
+    """Whether we are root on the host, and not only in a user namespace."""
     return os.geteuid() == 0 and not in_user_namespace()
 
 

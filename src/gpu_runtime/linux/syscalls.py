@@ -46,7 +46,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(name: str, subject: str, *arguments: object) -> int:
-    words = [ctypes.c_long(a) if isinstance(a, int) else a for a in arguments]
+    """Calls the libc function `name`. `subject` stands as the file name in its OSError."""
+    words = [ctypes.c_long(word) if isinstance(word, int) else word for word in arguments]
     result: int = getattr(_libc, name)(*words)
     if result == -1:
         number = ctypes.get_errno()
@@ -55,11 +56,12 @@ def _call(name: str, subject: str, *arguments: object) -> int:
 
 
 def system_call(name: str, number: int, *arguments: object) -> int:
-    """For those that libc does not wrap."""
+    """Makes a system call that libc does not wrap. `name` is for the error."""
     return _call("syscall", name, number, *arguments)
 
 
 def _pack(size: int, *numbers: int) -> bytes:
+    """Lays out a C struct whose fields are all unsigned, and of `size` bytes."""
     return b"".join(number.to_bytes(size, "little") for number in numbers)
 
 
@@ -77,6 +79,7 @@ def setns(fd: int, kind: int) -> None:
 
 
 def mount(source: str, target: str, filesystem: str = "", flags: int = 0, options: str = "") -> None:
+    """Calls mount(2), with NULL for each empty string."""
     source_, target_, filesystem_, options_ = (
         os.fsencode(text) or None for text in (source, target, filesystem, options)
     )
@@ -89,8 +92,9 @@ def restrict_mount(path: str, flags: int) -> None:
 
 
 def restrict_tree(fd: int, flags: int) -> bool:
-    """`restrict_mount` for a mount and all below it. False if the kernel, before 5.12, cannot."""
-    attributes = _pack(8, flags, 0, 0, 0)  # MOUNT_ATTR_* equal MS_* for these four
+    """Does as `restrict_mount` for a mount and all below it. False if the kernel, before 5.12, cannot."""
+    # struct mount_attr: attr_set, attr_clr, propagation, userns_fd. MOUNT_ATTR_* equal MS_* for these four.
+    attributes = _pack(8, flags, 0, 0, 0)
     how = _AT_EMPTY_PATH | _AT_RECURSIVE
     try:
         system_call("mount_setattr", _SYS_MOUNT_SETATTR, fd, b"", how, attributes, len(attributes))
@@ -102,6 +106,7 @@ def restrict_tree(fd: int, flags: int) -> bool:
 
 
 def lower_limit(resource: int, value: int) -> None:
+    """Sets both the soft and the hard value of a resource limit, unless it is lower already."""
     try:
         _call("setrlimit", "setrlimit", resource, _pack(8, value, value))
     except PermissionError:
@@ -109,18 +114,22 @@ def lower_limit(resource: int, value: int) -> None:
 
 
 def die_with_parent() -> None:
+    """Has the kernel kill this process when its parent ends. A change of credentials undoes that."""
     _call("prctl", "prctl", _PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0)
 
 
 def create_files_as(uid: int, gid: int) -> None:
-    """Keeps every capability. A filesystem of a user namespace takes no file from a user that it has no name for."""
+    """Makes new files belong to this user, while the process keeps every capability.
+
+    A filesystem of a user namespace takes no file from a user that it has no name for.
+    """
     _call("prctl", "prctl", _PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP, 0, 0, 0)
     _call("setfsgid", "setfsgid", gid)
     _call("setfsuid", "setfsuid", uid)
 
 
 def keep_only_capability(capability: int) -> None:
-    """For good: no program that is executed afterwards can gain another."""
+    """Drops every other capability for good: no program that is executed afterwards can gain one."""
     _call("prctl", "prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     for other in range(64):
         try:
@@ -130,5 +139,7 @@ def keep_only_capability(capability: int) -> None:
             if error.errno != errno.EINVAL:
                 raise
             break
+    # The header is the version and a pid. The data is the effective, permitted and inheritable sets, for
+    # capabilities 0-31 and then for 32-63.
     header = ctypes.create_string_buffer(_pack(4, _CAPABILITY_VERSION_3, 0))
     _call("capset", "capset", header, _pack(4, 1 << capability, 1 << capability, 0, 0, 0, 0))

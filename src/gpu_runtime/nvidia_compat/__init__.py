@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gpu_runtime import __version__
+from gpu_runtime.base.errors import Refusal, quoted
 
 # Scripts compare it, so it is the release whose command lines we take. The commit line says who we are.
 COMPATIBLE_VERSION = "1.20.0"
@@ -10,4 +11,16 @@ COMMIT = f"gpu-runtime-{__version__}"
 
 
 def banner(title: str) -> str:
+    """Gives the text of `--version`, in the form that scripts look for."""
     return f"{title} version {COMPATIBLE_VERSION}\ncommit: {COMMIT}"
+
+
+def cannot_honour(what: str, cure: str) -> Refusal:
+    """Words the refusal of something that NVIDIA's command takes, and ours does not."""
+    return Refusal(f"gpu-runtime cannot honour {what}", cure=cure, code="command.unsupported")
+
+
+def bad_value(flag: str, text: str, rule: str) -> Refusal:
+    """Words the refusal of a flag's value. `rule` follows "must"."""
+    cause = f"{flag} is {quoted(text)}, but must {rule}"
+    return Refusal(cause, cure="Correct that flag.", code="command.bad-value")

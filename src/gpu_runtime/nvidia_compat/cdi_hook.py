@@ -11,24 +11,21 @@ from gpu_runtime.base import fastjson, flags
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.flags import Flag, HelpWanted
 from gpu_runtime.config.load import settings_or_defaults
-from gpu_runtime.config.settings import Settings
-from gpu_runtime.linux.confined import Root, blame
+from gpu_runtime.linux.confined import Root, quoted_reason
 from gpu_runtime.linux.files import read_bytes
-from gpu_runtime.nvidia_compat import banner
+from gpu_runtime.nvidia_compat import bad_value, banner, cannot_honour
 from gpu_runtime.nvidia_compat import hook_steps as steps
 from gpu_runtime.oci.bundle import load_bundle
 from gpu_runtime.oci.state import bundle_directory, state_bytes
 from gpu_runtime.plan.image import COMPAT_DIR
 
 GLOBAL = [Flag("debug d", "switch"), Flag("quiet", "switch"), Flag("version v", "switch")]
+_COMPAT_ROOT = "cuda-compat-container-root"
+# The flags of each hook.
 _HOOKS = {
     "create-symlinks": [Flag("link", "list")],
     "update-ldcache": [Flag("folder", "list"), Flag("ldconfig-path")],
-    "enable-cuda-compat": [
-        Flag("host-driver-version"),
-        Flag("host-cuda-version"),
-        Flag("cuda-compat-container-root"),
-    ],
+    "enable-cuda-compat": [Flag("host-driver-version"), Flag("host-cuda-version"), Flag(_COMPAT_ROOT)],
     "disable-device-node-modification": [],
     "update-application-profile": [],
     "chmod": [Flag("mode"), Flag("path", "list")],
@@ -44,6 +41,7 @@ def run(arguments: list[str], config: str) -> None:
 
 
 def run_hook(config: str, arguments: list[str]) -> None:
+    """Runs the hook that `arguments` names, on the container whose state is on stdin."""
     if not arguments or arguments[0] in ("help", "-h", "--help"):
         raise HelpWanted(f"nvidia-cdi-hook, as gpu-runtime provides it. Hooks: {', '.join(_HOOKS)}")
     name = arguments[0]
@@ -52,33 +50,35 @@ def run_hook(config: str, arguments: list[str]) -> None:
         print(f"warning: there is no hook {quoted(name)}, so it is passed over.", file=sys.stderr)
         state_bytes()
         return
-    values, operands = flags.parse(
-        f"nvidia-cdi-hook {name}", [*_HOOKS[name], Flag("container-spec")], arguments[1:]
-    )
+    known = [*_HOOKS[name], Flag("container-spec")]
+    values, operands = flags.parse(f"nvidia-cdi-hook {name}", known, arguments[1:])
     flags.no_operands(name, operands)
     with _open_rootfs(values["container-spec"]) as root:
         try:
             _run_step(name, root, values, config)
-        except OSError as error:
-            cure = (
-                "Mount that volume elsewhere, or use a spec from `gpu-runtime-ctl cdi generate`."
-                if error.errno == errno.EXDEV
-                else "Check that path in the image, and that the root filesystem is writable."
-            )
-            raise Refusal(f"{name} cannot use the container's {blame(error)}. {cure}") from None
+        except (OSError, ValueError) as error:
+            # A ValueError is about the image's linker cache, and names no path.
+            what = quoted_reason(error) if isinstance(error, OSError) else f"libraries: {error}"
+            cause = f"{name} cannot use the container's {what}"
+            if isinstance(error, OSError) and error.errno == errno.EXDEV:
+                cure = "Mount that volume elsewhere, or use a spec from `gpu-runtime-ctl cdi generate`."
+                raise Refusal(cause, cure=cure, code="apply.link-into-volume") from error
+            cure = "Check that path in the image, and that the root filesystem is writable."
+            raise Refusal(cause, cure=cure, code="apply.rootfs") from error
 
 
 def _run_step(name: str, root: Root, values: dict[str, Any], config: str) -> None:
+    """Checks one hook's flags, and does its step."""
     if name == "create-symlinks":
-        steps.create_links(root, [_link(each) for each in values["link"]])
+        for path, target in [_link(text) for text in values["link"]]:
+            root.link(path, target)
     elif name == "update-ldcache":
-        folders = [each for each in flags.items(values["folder"]) if each.startswith("/")]
+        folders = [folder for folder in flags.items(values["folder"]) if folder.startswith("/")]
         settings = settings_or_defaults(config)
-        steps.update_cache(
-            root, folders, settings._replace(ldconfig=values["ldconfig-path"] or settings.ldconfig)
-        )
+        ldconfig = values["ldconfig-path"] or settings.ldconfig
+        steps.update_cache(root, folders, settings._replace(ldconfig=ldconfig))
     elif name == "enable-cuda-compat":
-        _enable_compat(root, values, settings_or_defaults(config))
+        _enable_compat(root, values, config)
     elif name == "disable-device-node-modification":
         steps.freeze_device_files(root)
     elif name == "update-application-profile":
@@ -88,32 +88,30 @@ def _run_step(name: str, root: Root, values: dict[str, Any], config: str) -> Non
 
 
 def _link(text: str) -> tuple[str, str]:
+    """Reads TARGET::LINK into the link's path and its target."""
     target, _, path = text.partition("::")
     if not target or not os.path.basename(path):
-        raise Refusal(f"--link is {quoted(text)}, but must have the form TARGET::LINK.")
-    return target, path
+        raise bad_value("--link", text, "have the form TARGET::LINK")
+    return path, target
 
 
 def _mode(text: str) -> int:
     if not text or text.strip("01234567") or len(text) > 4:
-        raise Refusal(f"--mode is {quoted(text)}, but must be an octal number such as 755.")
+        raise bad_value("--mode", text, "be an octal number such as 755")
     return int(text, 8) & 0o777
 
 
-def _enable_compat(root: Root, values: dict[str, Any], settings: Settings) -> None:
-    if values["cuda-compat-container-root"] not in (None, "", COMPAT_DIR):
-        raise Refusal(
-            f"gpu-runtime cannot honour --cuda-compat-container-root: it looks only in {COMPAT_DIR}."
-        )
+def _enable_compat(root: Root, values: dict[str, Any], config: str) -> None:
+    if values[_COMPAT_ROOT] not in (None, "", COMPAT_DIR):
+        raise cannot_honour(f"--{_COMPAT_ROOT}: it looks only in {COMPAT_DIR}", "Leave it out.")
     if values["host-driver-version"]:
-        steps.enable_compat(root, values["host-driver-version"], settings)
+        steps.enable_compat(root, values["host-driver-version"], settings_or_defaults(config))
     elif values["host-cuda-version"]:
-        raise Refusal(
-            "gpu-runtime cannot honour --host-cuda-version alone, which is for Tegra. Give --host-driver-version."
-        )
+        raise cannot_honour("--host-cuda-version alone, which is for Tegra", "Give --host-driver-version.")
 
 
 def _open_rootfs(state_file: str | None) -> Root:
+    """Opens the root filesystem that the state names. That is in `state_file`, or else on stdin."""
     try:
         from_file = state_file not in (None, "", "-")
         state = fastjson.loads(read_bytes(state_file or "") if from_file else state_bytes())
@@ -121,19 +119,19 @@ def _open_rootfs(state_file: str | None) -> Root:
         rootfs: str = state.get("root") or load_bundle(bundle_directory(state["bundle"])).rootfs
         if not os.path.isabs(rootfs):
             rootfs = os.path.join(bundle_directory(state["bundle"]), rootfs)
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = "stdin does not hold an OCI state, with `bundle`"
         raise Refusal(
-            "stdin does not hold an OCI state, with `bundle`. This command is for a runtime to call."
-        ) from None
+            cause, cure="This command is for a runtime to call.", code="request.no-state"
+        ) from error
     except OSError as error:
-        raise Refusal(
-            f"cannot read the container's state in {blame(error)}. Check --container-spec."
-        ) from None
+        cause = f"cannot read the container's state in {quoted_reason(error)}"
+        raise Refusal(cause, cure="Check --container-spec.", code="command.no-state-file") from error
     if not os.path.isdir(rootfs):
-        raise Refusal(
-            f"the container's root filesystem {rootfs} is no directory. Check root.path in its spec."
-        )
+        cause = f"the container's root filesystem {rootfs} is no directory"
+        raise Refusal(cause, cure="Check root.path in its spec.", code="plan.no-rootfs")
     if os.path.realpath(rootfs) == "/":
-        raise Refusal("the container's root filesystem is the host's own, which is not ours to change.")
+        cause = "the container's root filesystem is the host's own, which is not ours to change"
+        raise Refusal(cause, cure="Give it a directory of its own.", code="plan.host-rootfs")
     # Unlike our own hooks, these write to the image while the container's volumes are mounted on it.
     return Root(os.path.realpath(rootfs), guard_volumes=True)

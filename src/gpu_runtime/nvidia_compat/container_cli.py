@@ -12,17 +12,13 @@ from gpu_runtime.base import flags
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.failure import as_refusal
 from gpu_runtime.base.flags import Flag, HelpWanted
+from gpu_runtime.base.versions import is_number
 from gpu_runtime.config.load import load_settings, with_roots
 from gpu_runtime.config.settings import CAPABILITIES, Settings
 from gpu_runtime.node.load import Scope, load_node, scope_of
 from gpu_runtime.node.model import Node
-from gpu_runtime.nvidia_compat import COMMIT, COMPATIBLE_VERSION, listing
-from gpu_runtime.request.features import (
-    MIG_FEATURES,
-    check_mig_management,
-    is_permitted,
-    parse_imex_channels,
-)
+from gpu_runtime.nvidia_compat import COMMIT, COMPATIBLE_VERSION, bad_value, cannot_honour, listing
+from gpu_runtime.request.features import MIG_FEATURES, check_mig_management, is_permitted, parse_imex_channels
 from gpu_runtime.request.ids import parse_ids
 from gpu_runtime.request.model import Request, Requested, Requirement
 from gpu_runtime.start.log import log_refusal, log_warnings
@@ -45,50 +41,50 @@ _SELECTION = [
     *(Flag(name, "list") for name in ("mig-config", "mig-monitor", "imex-channel")),
     *(Flag(name, "switch") for name in ("compat32", "no-persistenced", "no-fabricmanager")),
 ]
+_CAPABILITY_FLAGS = ("compute c", "utility u", "video v", "graphics g", "display D", "ngx n")
 _CONFIGURE = [
     *_SELECTION,
     Flag("pid p"),
     Flag("require r", "list"),
     Flag("ldconfig l"),
     Flag("cuda-compat-mode"),
-    *(
-        Flag(names, "switch")
-        for names in ("compute c", "utility u", "video v", "graphics g", "display D", "ngx n")
-    ),
+    *(Flag(names, "switch") for names in _CAPABILITY_FLAGS),
     *(Flag(name, "switch") for name in ("no-cgroups", "no-devbind", "no-gsp-firmware", "no-cntlibs")),
 ]
 _LIST = [
     *_SELECTION,
     *(Flag(names, "switch") for names in ("libraries l", "binaries b", "ipcs i", "firmwares f")),
 ]
+# By flag: a part of the path of each file that it leaves out.
 _LEFT_OUT_BY = {
     "no-persistenced": "/nvidia-persistenced/",
     "no-fabricmanager": "/nvidia-fabricmanager/",
     "no-gsp-firmware": "/firmware/",
 }
 
-# Callers look for the word before "error" in NVIDIA's messages. It follows from the step that refused.
+# Callers look for the word before "error" in NVIDIA's messages. It follows from the step that refused,
+# and is "input" for any other step.
 _STAGES = {
     "node": "initialization",
     "devices": "device",
     "requirements": "requirement",
     "plan": "mount",
     "apply": "mount",
+    "internal": "internal",
 }
 
 Values = dict[str, Any]
 
 
 def run(arguments: list[str], config: str) -> None:
+    """Runs `info`, `list` or `configure`, and exits with a message in NVIDIA's form if that fails."""
     try:
         values, rest = flags.parse(f"{_NAME} [flags] info|list|configure", _GLOBAL, arguments, stop=True)
         if values["version"]:
             _print_version()
             return
-        verbs = {"info": _info, "list": _list, "configure": _configure}
-        flags.dispatch(
-            _NAME, {name: partial(verb, _settings(config, values)) for name, verb in verbs.items()}, rest
-        )
+        settings, verbs = _settings(config, values), {"info": _info, "list": _list, "configure": _configure}
+        flags.dispatch(_NAME, {name: partial(verb, settings) for name, verb in verbs.items()}, rest)
     except HelpWanted:
         raise
     except Exception as error:
@@ -110,13 +106,12 @@ def _print_version() -> None:
 
 
 def _settings(config: str, values: Values) -> Settings:
+    """Gives our settings as the global flags change them. A flag cannot turn on what the operator turned off."""
     user = (values["user"] or "").partition(":")[0]
     if user not in ("", str(os.geteuid()), *(["root"] if os.geteuid() == 0 else [])):
-        raise Refusal(
-            f"gpu-runtime cannot honour --user={quoted(user)}: NVML runs as the caller. Give a bare --user."
-        )
+        raise cannot_honour(f"--user={quoted(user)}: NVML runs as the caller", "Give a bare --user.")
     if values["ldcache"] not in (None, "", "/etc/ld.so.cache"):
-        raise Refusal("gpu-runtime cannot honour --ldcache: name the driver's directories in library-dirs.")
+        raise cannot_honour("--ldcache", "Name the driver's directories in library-dirs.")
     settings = with_roots(load_settings(config), values["root"])
     return settings._replace(
         load_kernel_modules=settings.load_kernel_modules and values["load-kmods"],
@@ -162,33 +157,31 @@ def _info(settings: Settings, arguments: list[str]) -> None:
 def _list(settings: Settings, arguments: list[str]) -> None:
     values, operands = flags.parse(f"{_NAME} list", _LIST, arguments)
     flags.no_operands("list", operands)
-    kinds = {
-        name for name in ("libraries", "binaries", "ipcs", "firmwares", "compat32", "device") if values[name]
-    }
-    everything = not any(values[name] for name in values if not name.startswith("no-"))
-    request = _request(
-        settings, values, ["all"] if everything else values["device"], frozenset(CAPABILITIES), []
-    )
+    # With no flag that asks for something, it lists everything.
+    kinds = {name for name, value in values.items() if value and not name.startswith("no-")}
+    request = _request(settings, values, values["device"] if kinds else ["all"], frozenset(CAPABILITIES), [])
     node = _node(settings, scope_of(request)._replace(modules=()))
-    paths = listing.paths(node, request, settings, None if everything else kinds)
-    print(*paths, sep="\n", end="\n" * bool(paths))
+    paths = listing.paths(node, request, settings, kinds or None)
+    if paths:
+        print(*paths, sep="\n")
 
 
 def _configure(settings: Settings, arguments: list[str]) -> None:
+    """Grants what the flags ask for to a container that has its mounts, but has not changed its root yet."""
     values, operands = flags.parse(f"{_NAME} configure ROOTFS", _CONFIGURE, arguments)
     if len(operands) != 1 or not operands[0].startswith("/") or os.path.realpath(operands[0]) == "/":
-        raise Refusal(
-            "configure takes one argument: the container's root filesystem, as an absolute path other than /."
+        cause = (
+            "configure takes one argument: the container's root filesystem, as an absolute path other than /"
         )
-    if values["pid"] is not None and not values["pid"].isdigit():
-        raise Refusal(f"--pid is {quoted(values['pid'])}, which is no process id.")
+        raise Refusal(cause, cure="Give that after the flags.", code="command.bad-operand")
+    if values["pid"] is not None and not is_number(values["pid"]):
+        cause = f"--pid is {quoted(values['pid'])}, which is no process id"
+        raise Refusal(cause, cure="Give that of a process in the container.", code="command.bad-value")
     ldconfig, compat = values["ldconfig"], values["cuda-compat-mode"]
     if ldconfig and not ldconfig.startswith("@/"):
-        raise Refusal(
-            "gpu-runtime cannot honour an --ldconfig of the image's. Name the host's: --ldconfig=@/sbin/ldconfig."
-        )
+        raise cannot_honour("an --ldconfig of the image's", "Name the host's: --ldconfig=@/sbin/ldconfig.")
     if compat not in (None, "mount", "ldconfig", "disabled"):
-        raise Refusal(f"--cuda-compat-mode is {quoted(compat)}, but must be mount, ldconfig or disabled.")
+        raise bad_value("--cuda-compat-mode", compat, "be mount, ldconfig or disabled")
     settings = settings._replace(
         ldconfig=ldconfig[1:] if ldconfig else settings.ldconfig,
         cuda_compat=settings.cuda_compat and compat != "disabled" and not values["no-cntlibs"],
@@ -201,15 +194,8 @@ def _configure(settings: Settings, arguments: list[str]) -> None:
         request = _request(settings, values, values["device"], capabilities, progress.warnings)
         progress.requested = Requested(request)
         pid = int(values["pid"] or own_pid())
-        grant_to_process(
-            operands[0],
-            pid,
-            request,
-            settings,
-            progress,
-            nodes=not values["no-devbind"],
-            cgroup=not values["no-cgroups"],
-        )
+        nodes, cgroup = not values["no-devbind"], not values["no-cgroups"]
+        grant_to_process(operands[0], pid, request, settings, progress, nodes=nodes, cgroup=cgroup)
     except Refusal as refusal:
         log_refusal(progress, refusal)
         raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,12 +19,14 @@ from gpu_runtime.install.launchers import HOOK
 from gpu_runtime.linux import identity
 from gpu_runtime.linux.programs import is_ours
 from gpu_runtime.node.model import Accelerator, Node
+from gpu_runtime.nvidia_compat import bad_value, cannot_honour
 from gpu_runtime.nvidia_compat.ctk import Context
 from gpu_runtime.plan.select import resolve_ids
 from gpu_runtime.request.ids import parse_ids
 
 _ENV = "NVIDIA_CTK_CDI_GENERATE_"
 _ONE_HOOK = "our specs have one hook, which does every step"
+_BESIDE = "data files are sought beside the libraries"
 _TEGRA = "Tegra is not supported yet"
 _GENERATE = [
     Flag("output", variable="NVIDIA_CTK_CDI_OUTPUT_FILE_PATH"),
@@ -40,19 +43,19 @@ _GENERATE = [
     Flag("library-search-path", "list", _ENV + "LIBRARY_SEARCH_PATHS"),
     Flag("feature-flag feature-flags", "list", _ENV + "FEATURE_FLAGS"),
     Flag("ldconfig-path", variable=_ENV + "LDCONFIG_PATH", refused="name it in the setting `ldconfig`"),
-    Flag(
-        "config-search-path",
-        "list",
-        _ENV + "CONFIG_SEARCH_PATHS",
-        "data files are sought beside the libraries",
-    ),
+    Flag("config-search-path", "list", _ENV + "CONFIG_SEARCH_PATHS", _BESIDE),
     Flag("disable-hook disable-hooks", "list", _ENV + "DISABLED_HOOKS", _ONE_HOOK),
     Flag("enable-hook enable-hooks", "list", _ENV + "ENABLED_HOOKS", _ONE_HOOK),
-    *(
-        Flag(f"csv.{name}", "list", refused=_TEGRA)
-        for name in ("file", "ignore-pattern", "compat-container-root")
-    ),
+    Flag("csv.file", "list", refused=_TEGRA),
+    Flag("csv.ignore-pattern", "list", refused=_TEGRA),
+    Flag("csv.compat-container-root", "list", refused=_TEGRA),
 ]
+# By --device-name-strategy.
+_NAMINGS: dict[str, Callable[[Accelerator], str]] = {
+    "index": lambda accelerator: accelerator.name,
+    "uuid": lambda accelerator: accelerator.uuid,
+    "type-index": lambda accelerator: ("mig" if accelerator.mig else "gpu") + accelerator.name,
+}
 # Each asks for what our specs do anyway.
 _FEATURE_FLAGS = (
     "disable-nvsandboxutils",
@@ -62,21 +65,16 @@ _FEATURE_FLAGS = (
 
 
 def run(context: Context, arguments: list[str]) -> None:
-    flags.dispatch(
-        "nvidia-ctk cdi",
-        {"generate": partial(_generate, context), "list": partial(_list, context)},
-        arguments,
-    )
+    verbs = {"generate": partial(_generate, context), "list": partial(_list, context)}
+    flags.dispatch("nvidia-ctk cdi", verbs, arguments)
 
 
 def _list(context: Context, arguments: list[str]) -> None:
-    values, operands = flags.parse(
-        "nvidia-ctk cdi list", [Flag("spec-dir", "list", "NVIDIA_CTK_CDI_SPEC_DIRS")], arguments
-    )
+    known = [Flag("spec-dir", "list", "NVIDIA_CTK_CDI_SPEC_DIRS")]
+    values, operands = flags.parse("nvidia-ctk cdi list", known, arguments)
     flags.no_operands("cdi list", operands)
-    registry = load_registry(
-        tuple(flags.items(values["spec-dir"])) or load_settings(context.config).cdi_spec_dirs
-    )
+    directories = tuple(flags.items(values["spec-dir"])) or load_settings(context.config).cdi_spec_dirs
+    registry = load_registry(directories)
     for path, problem in registry.broken.items():
         print(f"warning: {path} cannot be used: {problem}", file=sys.stderr)
     print(f"Found {len(registry.devices)} CDI devices", file=sys.stderr)
@@ -85,22 +83,19 @@ def _list(context: Context, arguments: list[str]) -> None:
 
 
 def _generate(context: Context, arguments: list[str]) -> None:
+    """Writes our own kind of spec, to a file or to stdout, with the names and roots that the flags give."""
     values, operands = flags.parse("nvidia-ctk cdi generate", _GENERATE, arguments)
     flags.no_operands("cdi generate", operands)
     _check(values)
-    encoding, path = (
-        (values["format"] or "yaml").lower(),
-        values["output"] and os.path.abspath(values["output"]),
-    )
+    encoding = (values["format"] or "yaml").lower()
+    path = values["output"] and os.path.abspath(values["output"])
     if path and not path.endswith((".json", ".yaml")):
         path += f".{encoding}"
 
     usual = load_settings(context.config)
     settings = with_roots(usual, values["driver-root"], values["dev-root"])
-    searched = [
-        each.removeprefix(settings.driver_root.rstrip("/"))
-        for each in flags.items(values["library-search-path"])
-    ]
+    prefix = settings.driver_root.rstrip("/")
+    searched = [directory.removeprefix(prefix) for directory in flags.items(values["library-search-path"])]
     settings = settings._replace(library_dirs=tuple(searched) or settings.library_dirs)
     hook = publish.hook_command([os.path.join(context.bin_dir, HOOK)], settings, usual, context.config)
 
@@ -112,13 +107,12 @@ def _generate(context: Context, arguments: list[str]) -> None:
     try:
         check_spec(spec)
     except ValueError as error:
-        raise Refusal(f"these flags give no valid spec: {error}.") from None
+        cause = f"these flags give no valid spec: {error}"
+        raise Refusal(cause, cure="Check --vendor and --class.", code="command.bad-value") from error
     if path:
         publish.write_spec(path, spec)
-        warnings += [
-            f"{other} defines the same devices; remove one of the two."
-            for other in publish.conflicting_specs(path, spec)
-        ]
+        for other in publish.conflicting_specs(path, spec):
+            warnings.append(f"{other} defines the same devices; remove one of the two.")
     else:
         sys.stdout.buffer.write(generate.encode_spec(spec, encoding))
     for warning in warnings:
@@ -126,32 +120,29 @@ def _generate(context: Context, arguments: list[str]) -> None:
 
 
 def _check(values: dict[str, Any]) -> None:
+    """Refuses the values of `generate`'s flags that we cannot honour."""
     if (values["format"] or "yaml").lower() not in ("yaml", "json"):
-        raise Refusal(f"--format is {quoted(values['format'])}, but must be yaml or json.")
+        raise bad_value("--format", values["format"], "be yaml or json")
     if (values["mode"] or "auto").lower() not in ("auto", "nvml"):
-        raise Refusal(
-            f"gpu-runtime cannot honour --mode={quoted(values['mode'])}: it describes only GPUs, through NVML."
-        )
-    for name in set(flags.items(values["feature-flag"])).difference(_FEATURE_FLAGS):
-        raise Refusal(f"gpu-runtime cannot honour --feature-flag={quoted(name)}. Leave it out.")
+        mode = quoted(values["mode"])
+        raise cannot_honour(f"--mode={mode}: it describes only GPUs, through NVML", "Leave it out.")
+    for name in flags.items(values["feature-flag"]):
+        if name not in _FEATURE_FLAGS:
+            raise cannot_honour(f"--feature-flag={quoted(name)}", "Leave it out.")
     if values["nvidia-cdi-hook-path"] and not is_ours(values["nvidia-cdi-hook-path"]):
-        raise Refusal(
-            f"gpu-runtime cannot honour --nvidia-cdi-hook-path for a program that is not its own: {_ONE_HOOK}."
-        )
+        what = f"--nvidia-cdi-hook-path for a program that is not its own: {_ONE_HOOK}"
+        raise cannot_honour(what, "Leave it out.")
 
 
 def _devices(node: Node, values: dict[str, Any]) -> dict[str, list[Accelerator]]:
+    """Names the spec's devices as the flags ask, and gives the accelerators behind each name."""
     ids = parse_ids(flags.items(values["device-id"]) or ["all"], "--device-id")
     if not ids:
         return {"none": []}
-    grants = resolve_ids(ids, "--device-id", node.gpus, [])
-    devices = {}
+    accelerators = resolve_ids(ids, "--device-id", node.gpus, [])
+    devices: dict[str, list[Accelerator]] = {}
     for strategy in flags.items(values["device-name-strategy"]) or ["index", "uuid"]:
-        if strategy not in ("index", "uuid", "type-index"):
-            raise Refusal(
-                f"--device-name-strategy is {quoted(strategy)}, but must be index, uuid or type-index."
-            )
-        for grant in grants:
-            prefix = "" if strategy == "index" else "mig" if grant.mig else "gpu"
-            devices[grant.uuid if strategy == "uuid" else prefix + grant.name] = [grant]
-    return devices if values["no-all-device"] else devices | {"all": list(grants)}
+        if strategy not in _NAMINGS:
+            raise bad_value("--device-name-strategy", strategy, "be index, uuid or type-index")
+        devices |= {_NAMINGS[strategy](accelerator): [accelerator] for accelerator in accelerators}
+    return devices if values["no-all-device"] else devices | {"all": list(accelerators)}

@@ -31,32 +31,35 @@ _LINK_FLAGS = [
 ]
 _NODE_DIRS = ("/dev", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels")
 
+Values = dict[str, Any]
+
 
 def run(context: Context, arguments: list[str]) -> None:
-    verbs = {"create-device-nodes": _create_nodes, "create-dev-char-symlinks": _create_links}
-    flags.dispatch(
-        "nvidia-ctk system", {name: partial(verb, context) for name, verb in verbs.items()}, arguments
-    )
+    nodes, links = partial(_create_nodes, context), partial(_create_links, context)
+    verbs = {"create-device-nodes": nodes, "create-dev-char-symlinks": links}
+    flags.dispatch("nvidia-ctk system", verbs, arguments)
 
 
-def _start(
-    context: Context, verb: str, own: list[Flag], arguments: list[str]
-) -> tuple[dict[str, Any], Settings]:
+def _prepare(context: Context, verb: str, own: list[Flag], arguments: list[str]) -> tuple[Values, Settings]:
+    """Parses a verb's flags and the common ones, and loads the kernel modules if they ask for that."""
     values, operands = flags.parse(f"nvidia-ctk system {verb}", [*_COMMON, *own], arguments)
     flags.no_operands(verb, operands)
-    settings = with_roots(
-        load_settings(context.config), values["driver-root"], values["dev-root"] or values["driver-root"]
-    )
+    dev_root = values["dev-root"] or values["driver-root"]
+    settings = with_roots(load_settings(context.config), values["driver-root"], dev_root)
     for module in ("nvidia", "nvidia-uvm", "nvidia-modeset") if values["load-kernel-modules"] else ():
         if values["dry-run"]:
             print(f"Would load {module}", file=sys.stderr)
         elif problem := host.load_module(settings._replace(load_kernel_modules=True), module):
-            raise Refusal(f"cannot load the kernel module {module}: {problem}.")
+            cause = f"cannot load the kernel module {module}: {problem}"
+            raise Refusal(cause, cure="Run `gpu-runtime-ctl doctor` as root.", code="node.module-not-loaded")
     return values, settings
 
 
 def _known_nodes(settings: Settings, *, of_gpus: bool) -> list[DeviceNode]:
-    """From procfs alone, since this runs early in a boot, and NVML needs these very nodes."""
+    """Lists the control nodes that the driver offers, and with `of_gpus` those of each GPU and MIG instance.
+
+    It reads procfs alone, since this runs early in a boot, and NVML needs these very nodes.
+    """
     if procfs.driver_version(settings.host_root) is None:
         raise absent.no_driver(settings, "")
     listed = procfs.list_gpus(settings.host_root) if of_gpus else []
@@ -70,6 +73,13 @@ def _known_nodes(settings: Settings, *, of_gpus: bool) -> list[DeviceNode]:
     return [node for path, node in nodes.items() if path.startswith("/dev/nvidia")]
 
 
+def _existing_nodes(dev_root: str) -> list[DeviceNode]:
+    """Lists the driver's nodes that the host has."""
+    paths = [f"{top}/{name}" for top in _NODE_DIRS for name in files.list_names(files.under(dev_root, top))]
+    nodes = (existing_node(dev_root, path) for path in paths if path.startswith("/dev/nvidia"))
+    return [node for node in nodes if node]
+
+
 def _make_control_nodes(settings: Settings, dry_run: bool) -> None:
     for node in _known_nodes(settings, of_gpus=False):
         if not node.exists:
@@ -79,25 +89,18 @@ def _make_control_nodes(settings: Settings, dry_run: bool) -> None:
 
 
 def _create_nodes(context: Context, arguments: list[str]) -> None:
-    values, settings = _start(context, "create-device-nodes", [Flag("control-devices", "switch")], arguments)
+    values, settings = _prepare(
+        context, "create-device-nodes", [Flag("control-devices", "switch")], arguments
+    )
     if values["control-devices"]:
         _make_control_nodes(settings, values["dry-run"])
 
 
 def _create_links(context: Context, arguments: list[str]) -> None:
-    values, settings = _start(context, "create-dev-char-symlinks", _LINK_FLAGS, arguments)
+    values, settings = _prepare(context, "create-dev-char-symlinks", _LINK_FLAGS, arguments)
     if values["create-device-nodes"]:
         _make_control_nodes(settings, values["dry-run"])
-    paths = (
-        f"{each}/{name}"
-        for each in _NODE_DIRS
-        for name in files.list_names(files.under(settings.dev_root, each))
-    )
-    nodes = [
-        node
-        for path in paths
-        if path.startswith("/dev/nvidia") and (node := existing_node(settings.dev_root, path))
-    ]
+    nodes = _existing_nodes(settings.dev_root)
     nodes += _known_nodes(settings, of_gpus=True) if values["create-all"] else []
     directory = os.path.abspath(values["dev-char-path"] or files.under(settings.host_root, "/dev/char"))
     for node in nodes:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.node import procfs
-from gpu_runtime.node.devices import CONTROL, MODESET, UVM
-from gpu_runtime.node.model import Node, gpu_path, imex_path, mig_capabilities
+from gpu_runtime.node.model import Node, imex_path, mig_capabilities
+from gpu_runtime.plan.devices import node_paths, shared_devices
 from gpu_runtime.plan.select import select_accelerators
 from gpu_runtime.request.model import Request
 
@@ -14,6 +14,7 @@ _BRANDS = {name.lower(): name for name in _SPELLINGS.split()}
 
 
 def info(node: Node, *, csv: bool) -> str:
+    """Describes the driver and each working GPU, as labelled lines or as two CSV tables."""
     driver = {"NVRM version": node.driver.version, "CUDA version": node.cuda_version}
     gpus = [
         {
@@ -29,15 +30,18 @@ def info(node: Node, *, csv: bool) -> str:
         if not gpu.fault
     ]
     if csv:
-        tables = [[list(rows[0]), *(list(row.values()) for row in rows)] for rows in ([driver], gpus) if rows]
-        return "\n\n".join("\n".join(map(",".join, table)) for table in tables)
-    return "\n\n".join(
-        "\n".join(f"{label + ':':15} {value}" for label, value in block.items()) for block in (driver, *gpus)
-    )
+        return "\n\n".join(_csv_table(rows) for rows in ([driver], gpus) if rows)
+    blocks = ([f"{label + ':':15} {value}" for label, value in block.items()] for block in (driver, *gpus))
+    return "\n\n".join(map("\n".join, blocks))
+
+
+def _csv_table(rows: list[dict[str, str]]) -> str:
+    heading = ",".join(rows[0])
+    return "\n".join([heading, *(",".join(row.values()) for row in rows)])
 
 
 def paths(node: Node, request: Request, settings: Settings, kinds: set[str] | None) -> list[str]:
-    """Without the driver root. `kinds` are the flags that were given, or None for everything."""
+    """Lists the host's nodes and files, without the driver root. `kinds` are the flags given, or None for all."""
     found = _device_paths(node, request) if kinds is None or "device" in kinds else []
     found += [imex_path(channel) for channel in request.imex_channels]
     for name in ("config", "monitor"):
@@ -45,11 +49,11 @@ def paths(node: Node, request: Request, settings: Settings, kinds: set[str] | No
             found += _capability_paths(node, name)
     files = [file for file in (*node.driver.files, *node.services) if not request.leaves_out(file.path)]
     groups = {
-        "binaries": [each.source for each in files if each.kind == "program"],
-        "libraries": [each.source for each in node.driver.libraries if each.bits == 64],
-        "compat32": [each.source for each in node.driver.libraries if each.bits == 32],
-        "ipcs": [each.source for each in files if each.kind in ("socket", "pipes")],
-        "firmwares": [each.source for each in files if each.kind == "firmware"],
+        "binaries": [file.source for file in files if file.kind == "program"],
+        "libraries": [library.source for library in node.driver.libraries if library.bits == 64],
+        "compat32": [library.source for library in node.driver.libraries if library.bits == 32],
+        "ipcs": [file.source for file in files if file.kind in ("socket", "pipes")],
+        "firmwares": [file.source for file in files if file.kind == "firmware"],
     }
     root = settings.driver_root.rstrip("/")
     for kind, sources in groups.items():
@@ -59,14 +63,16 @@ def paths(node: Node, request: Request, settings: Settings, kinds: set[str] | No
 
 
 def _device_paths(node: Node, request: Request) -> list[str]:
-    grants = select_accelerators(request, node, [])
-    found = [path for path in (CONTROL, *UVM, MODESET) if path in node.devices.nodes]
-    found += [gpu_path(grant.gpu) for grant in grants]
-    names = (name for grant in grants if grant.mig for name in mig_capabilities(grant.gpu, grant.mig))
+    """Lists the planner's nodes in NVIDIA's order: the shared ones, the GPUs', and then the MIG instances'."""
+    accelerators = select_accelerators(request, node, [])
+    found = [device.node.path for device in shared_devices(request, node)]
+    found += [node_paths(node, accelerator)[0] for accelerator in accelerators]
+    names = (name for gpu, mig in accelerators if mig for name in mig_capabilities(gpu, mig))
     return found + [path for name in names for path in _capability_paths(node, name)]
 
 
 def _capability_paths(node: Node, name: str) -> list[str]:
+    """Gives a MIG capability's file in procfs and then its node, or nothing if the driver lacks it."""
     if name not in node.devices.capabilities:
         return []
     return [f"{procfs.PROC_DIR}/{procfs.capability_file(name)}", node.devices.capabilities[name]]

@@ -22,18 +22,28 @@ _INCLUDES = ("/etc/ld.so.conf.d/*.conf", "ld.so.conf.d/*.conf", DROP_IN)
 
 
 class Loader(NamedTuple):
+    """What makes the image's loaders, glibc's and musl's, search some directories first."""
+
     cached_dirs: list[str]
+    """For the linker cache. Empty if the image uses none, or if it cannot be written."""
     texts: list[Text]
     env: list[Variable]
 
 
-def uses_compat(compat: CompatLibrary, node: Node, grants: tuple[Accelerator, ...]) -> bool:
-    """Whether the image's own libcuda is newer than the host's, and can work with these GPUs and this module."""
-    gpus = [grant.gpu for grant in grants] or node.gpus
-    return not any(gpu.brand in CONSUMER_BRANDS for gpu in gpus) and is_newer(compat, node.driver.version)
+def uses_compat(compat: CompatLibrary, node: Node, accelerators: tuple[Accelerator, ...]) -> bool:
+    """Asks `compat_wins` for a container with these accelerators. With none, all of the node's GPUs count."""
+    gpus = [accelerator.gpu for accelerator in accelerators] or node.gpus
+    on_consumer_gpu = any(gpu.brand in CONSUMER_BRANDS for gpu in gpus)
+    return compat_wins(compat, node.driver.version, on_consumer_gpu=on_consumer_gpu)
 
 
-def is_newer(compat: CompatLibrary, driver_version: str) -> bool:
+def compat_wins(compat: CompatLibrary, driver_version: str, *, on_consumer_gpu: bool) -> bool:
+    """Whether the image's own libcuda goes ahead of the host's: it is newer, and can work with this module.
+
+    On a consumer GPU it never can, and fails with error 804.
+    """
+    if on_consumer_gpu:
+        return False
     theirs, ours = parse_version(compat.version) or (0,), parse_version(driver_version) or (0,)
     if compat.branches is None:
         return theirs[0] > ours[0]
@@ -41,6 +51,7 @@ def is_newer(compat: CompatLibrary, driver_version: str) -> bool:
 
 
 def plan_loader(image: Image, driver_dir: str, dirs: list[str], warnings: list[str]) -> Loader:
+    """Puts `dirs` first for each loader that the image has, by LD_LIBRARY_PATH if its files cannot be used."""
     cached_dirs, texts, obstacles = [], [], []
     if image.uses_cache:
         if obstacle := image.obstacle(LINKER_CACHE) or image.obstacle(driver_dir):
@@ -53,10 +64,8 @@ def plan_loader(image: Image, driver_dir: str, dirs: list[str], warnings: list[s
             obstacles.append(f"{MUSL_PATH_FILE} cannot be used: {obstacle}")
         else:
             # The file replaces musl's default path, so that is repeated after ours.
-            theirs = [
-                each for each in image.musl_path.replace(":", "\n").split("\n") if each and not _is_ours(each)
-            ]
-            content = "".join(f"{each}\n" for each in [*dirs, *theirs])
+            listed = image.musl_path.replace(":", "\n").split("\n")
+            content = _lines([*dirs, *(path for path in listed if path and not _is_ours(path))])
             texts.append(Text(MUSL_PATH_FILE, content, "musl's search path; it reads no cache"))
     if not obstacles or not dirs:
         return Loader(cached_dirs, texts, [])
@@ -65,15 +74,19 @@ def plan_loader(image: Image, driver_dir: str, dirs: list[str], warnings: list[s
     return Loader(cached_dirs, texts, [Variable("LD_LIBRARY_PATH", value, obstacles[0])])
 
 
+def _lines(directories: list[str]) -> str:
+    return "".join(f"{directory}\n" for directory in directories)
+
+
 def _is_ours(directory: str) -> bool:
     return directory == COMPAT_DIR or directory.startswith(DRIVER_DIRS)
 
 
 def _linker_conf(image: Image, dirs: list[str]) -> list[Text]:
-    """Keeps the driver first when the container runs its own ldconfig."""
+    """Gives the files that keep the driver first when the container runs its own ldconfig."""
     if image.obstacle(DROP_IN):
         return []
-    texts = [Text(DROP_IN, "".join(f"{each}\n" for each in dirs), "puts the driver first for ldconfig")]
+    texts = [Text(DROP_IN, _lines(dirs), "puts the driver first for ldconfig")]
     conf = image.linker_conf
     if conf is None or image.obstacle(LINKER_CONF):
         return texts

@@ -96,7 +96,7 @@ def test_writes_and_links_stay_inside(root, image, outside, path):
     assert (image / root.locate(path)[0].lstrip("/")).read_bytes() == b"ours"
     root.link(path, "/lib/file")
     assert root.read(path, 100) == b"image"
-    assert {each.name: each.read_text() for each in outside.iterdir()} == {"file": "host"}
+    assert {file.name: file.read_text() for file in outside.iterdir()} == {"file": "host"}
 
 
 def test_a_write_does_not_go_through_a_hard_link(root, image, outside):
@@ -112,6 +112,32 @@ def test_a_directory_swapped_for_a_link_after_opening_is_not_followed(root, imag
         directory.write("new", b"ours")
     assert (image / "usr/moved/new").exists()
     assert not (outside / "new").exists()
+
+
+def test_a_mode_is_changed_only_below_the_given_directory(root, image, outside):
+    for path in ("/lib/file", "/fifo", "/out-file", "/lib/missing"):
+        root.change_mode(path, 0o701, below="/usr")
+    files = (image / "usr/lib/file", image / "fifo", outside / "file")
+    assert [file.stat().st_mode & 0o777 == 0o701 for file in files] == [True, False, False]
+
+
+def test_a_mode_is_changed_on_the_file_that_was_checked(root, image, monkeypatch):
+    walk = root._walk
+
+    def walk_then_swap(path):
+        found = walk(path)
+        (image / "lib").unlink()
+        (image / "lib").symlink_to("volume")
+        return found
+
+    (image / "volume").mkdir()
+    (image / "volume/file").touch(0o600)
+    monkeypatch.setattr(root, "_walk", walk_then_swap)
+
+    root.change_mode("/lib/file", 0o701, below="/usr")
+
+    modes = [(image / name).stat().st_mode & 0o777 for name in ("usr/lib/file", "volume/file")]
+    assert modes == [0o701, 0o600]
 
 
 def test_a_link_replaces_an_empty_directory_but_not_a_full_one(root, image):
@@ -134,4 +160,4 @@ def test_what_is_created_belongs_to_the_given_owner(image):
         root.write("/new/file", b"")
         root.link("/new/link", "file")
     statuses = [(image / name).lstat() for name in ("new", "new/file", "new/link")]
-    assert {(each.st_uid, each.st_gid) for each in statuses} == {(1234, 2345)}
+    assert {(status.st_uid, status.st_gid) for status in statuses} == {(1234, 2345)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from gpu_runtime.base import limits
+from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.container.linker.ldconfig import Ldconfig, find_ldconfig
 from gpu_runtime.container.linker.library_dirs import library_volumes, make_mount_points, make_soname_links
@@ -13,77 +14,146 @@ from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.machine import CACHE_FLAGS, ELF_MACHINES
 from gpu_runtime.node.driver.catalog import stem
-from gpu_runtime.plan.image import COMPAT_DIR, DRIVER_DIRS, LINKER_CACHE, LINKER_CONF, Image
-from gpu_runtime.plan.model import Plan
+from gpu_runtime.plan.image import COMPAT_DIR, DRIVER_DIRS, LINKER_CACHE, LINKER_CONF, Image, Volume
+from gpu_runtime.plan.model import DriverDirectory, Plan
 
 _MOST_HWCAPS_DIRS = 64
 _MOST_COMPAT_NAMES = 256
 _MOST_LEFTOVERS = 256
 
 
-def update_linker_cache(root: Root, plan: Plan, image: Image, settings: Settings, ldconfig: Ldconfig) -> None:
+class _Driver(NamedTuple):
+    """The driver's libraries, at the paths that the container will see."""
+
+    search_dirs: tuple[str, ...]
+    """Searched in this order, ahead of the image's own."""
+    names: dict[str, int]
+    """The word size of each path that belongs in the cache: a library's SONAME, and its other links."""
+    files: list[str]
+    """The 64-bit libraries themselves."""
+    scratch: DriverDirectory
+    """The directory that the sandbox covers with its scratch mount, and the libraries to show there."""
+
+
+def cache_planned_driver(
+    root: Root, plan: Plan, image: Image, settings: Settings, ldconfig: Ldconfig
+) -> None:
+    """Writes the cache for a driver that is yet to be mounted, and so is known only from the plan."""
+    directory = plan.driver_dir
+    mounted = [mount.destination for mount in directory.mounts]
+    soname_links = (link for link in directory.links if not link.path.endswith(".so"))
+    has_soname = {os.path.join(os.path.dirname(link.path), link.target) for link in soname_links}
+    paths = [path for path in mounted if path not in has_soname] + [link.path for link in directory.links]
+    names = {path: 32 if os.path.dirname(path).endswith("/lib32") else 64 for path in paths}
+    files = [path for path in mounted if os.path.dirname(path) == directory.path]
     volumes = library_volumes(root, image)
-    cache = _merged(root, plan) if settings.linker_cache == "merge" and not volumes else None
+    driver = _Driver(plan.library_dirs, names, files, directory)
+    _write_cache(root, driver, image, settings, ldconfig, volumes, can_merge=not volumes)
+
+
+def cache_mounted_driver(root: Root, search_dirs: list[str], image: Image, settings: Settings) -> None:
+    """Writes the cache, from within the container's namespace, for a driver that NVIDIA's spec has mounted.
+
+    Such a spec names only directories, which the image may use too. The driver is the libraries mounted in them.
+    """
+    from gpu_runtime.linux.elf import read_elf_in
+    from gpu_runtime.linux.mounts import read_mounts
+
+    by_real_path = {root.real_path(directory): directory for directory in search_dirs}
+    listings = {directory: root.names(directory) for directory in search_dirs}
+    names, files, volumes = {}, [], {}
+    for mount in read_mounts():
+        path = mount.point.removeprefix(root.path)
+        if not mount.point.startswith(root.path + "/"):
+            continue
+        directory, name = by_real_path.get(os.path.dirname(path)), os.path.basename(path)
+        if directory and (elf := read_elf_in(root, path)) and elf.machine == ELF_MACHINES[elf.bits]:
+            names[f"{directory}/{os.path.basename(elf.soname or name)}"] = elf.bits
+            if f"{stem(name)}.so" in listings[directory]:
+                names[f"{directory}/{stem(name)}.so"] = elf.bits
+            if elf.bits == 64:
+                files.append(f"{directory}/{name}")
+        else:
+            volumes[path] = Volume(path, mount.filesystem, not mount.read_only, mount.point)
+    # The scratch mount needs some directory to cover, and ldconfig has no business in this one.
+    driver = _Driver(tuple(search_dirs), names, files, DriverDirectory("/proc", (), ()))
+    # The spec leaves the driver's SONAME links to ldconfig, which may not run.
+    make_soname_links(root, image, ldcache.merge_entries(ldcache.EMPTY, _entries(root, driver)))
+    can_merge = not library_volumes(root, image._replace(volumes=volumes))
+    with Ldconfig(early=False) as ldconfig:
+        _write_cache(root, driver, image, settings, ldconfig, {}, can_merge=can_merge)
+
+
+def _write_cache(
+    root: Root,
+    driver: _Driver,
+    image: Image,
+    settings: Settings,
+    ldconfig: Ldconfig,
+    volumes: dict[str, str],
+    *,
+    can_merge: bool,
+) -> None:
+    """Makes the cache in the way that `linker-cache` prefers, or else in the other. The sandbox mounts `volumes`.
+
+    `can_merge` is false if the container has libraries in volumes, which only ldconfig can find.
+    """
+    cache = _merged(root, driver) if settings.linker_cache == "merge" and can_merge else None
     if cache is None and (program := find_ldconfig(settings)):
         # The host's ldconfig knows only the host's system directories.
         theirs = [f"include {LINKER_CONF}"] if image.linker_conf else []
-        conf = [*plan.library_dirs, *theirs, *image.system_dirs, image.library32_dir]
+        conf = [*driver.search_dirs, *theirs, *image.system_dirs, image.library32_dir]
         make_mount_points(root, volumes)
-        cache = ldconfig.run(program, root.path, plan.driver_dir, volumes, conf, settings.ldconfig_timeout)
+        cache = ldconfig.run(program, root.path, driver.scratch, volumes, conf, settings.ldconfig_timeout)
         make_soname_links(root, image, cache)
-        _redirect_hwcaps(root, plan, ldcache.read_entries(cache, only_hwcaps=True))
+        _redirect_hwcaps(root, driver, ldcache.read_entries(cache, only_hwcaps=True))
     # With neither, the cache holds only the driver, and the loader seeks the rest in its default directories.
-    root.write(
-        LINKER_CACHE,
-        cache or _merged(root, plan) or ldcache.merge_entries(ldcache.EMPTY, _entries(root, plan)),
-    )
+    cache = cache or _merged(root, driver) or ldcache.merge_entries(ldcache.EMPTY, _entries(root, driver))
+    root.write(LINKER_CACHE, cache)
 
 
-def _merged(root: Root, plan: Plan) -> bytes | None:
-    """None if the image's own cache is missing or unusable."""
+def _merged(root: Root, driver: _Driver) -> bytes | None:
+    """Gives the image's own cache with the driver added, or None if that cache is missing or unusable."""
     try:
         theirs = root.read(LINKER_CACHE, limits.LINKER_CACHE_BYTES)
-        cache = ldcache.merge_entries(theirs, _entries(root, plan), (*DRIVER_DIRS, *_leftovers(root, theirs)))
+        stale = (*DRIVER_DIRS, *_leftovers(root, theirs))
+        cache = ldcache.merge_entries(theirs, _entries(root, driver), stale)
         hwcaps = ldcache.read_entries(theirs, only_hwcaps=True)
     except (OSError, ValueError):
         return None
-    _redirect_hwcaps(root, plan, hwcaps)
+    _redirect_hwcaps(root, driver, hwcaps)
     return cache
 
 
 def _leftovers(root: Root, cache: bytes) -> list[str]:
-    """An image that was committed from a GPU container lists that container's driver, and our links to it."""
-    if not any(os.fsencode(each) in cache for each in DRIVER_DIRS):
+    """Lists the dead links to an earlier driver, which the cache of an image committed from a GPU container has."""
+    if not any(os.fsencode(directory) in cache for directory in DRIVER_DIRS):
         return []
     entries = ldcache.read_entries(cache)
-    names = {each.name for each in entries if each.path.startswith(DRIVER_DIRS)}
-    paths = [each.path for each in entries if each.name in names and not each.path.startswith(DRIVER_DIRS)]
+    names = {entry.name for entry in entries if entry.path.startswith(DRIVER_DIRS)}
+    paths = [path for name, path, _, _ in entries if name in names and not path.startswith(DRIVER_DIRS)]
     return [path for path in paths[:_MOST_LEFTOVERS] if path.startswith("/") and root.status(path) is None]
 
 
-def _entries(root: Root, plan: Plan) -> list[ldcache.Entry]:
-    """Those that ldconfig would make for the plan's directories: each library by its SONAME and its other links."""
-    links = plan.driver_dir.links
-    has_soname = {
-        os.path.join(os.path.dirname(each.path), each.target)
-        for each in links
-        if not each.path.endswith(".so")
-    }
-    paths = [each.destination for each in plan.driver_dir.mounts if each.destination not in has_soname]
-    paths += [each.path for each in links]
-    if COMPAT_DIR in plan.library_dirs:
-        paths += _compat_libraries(root)
+def _entries(root: Root, driver: _Driver) -> list[ldcache.Entry]:
+    """Gives the entries that ldconfig would make for the driver. Of two with one name, the earlier directory wins."""
+    names = driver.names
+    if COMPAT_DIR in driver.search_dirs:
+        names = names | dict.fromkeys(_compat_libraries(root), 64)
     entries: dict[tuple[str, int], ldcache.Entry] = {}
-    for directory in plan.library_dirs:
-        flags = CACHE_FLAGS[32 if directory.endswith("/lib32") else 64]
-        for parent, name in map(os.path.split, paths):
+    for directory in driver.search_dirs:
+        for path, bits in names.items():
+            parent, _, name = path.rpartition("/")
             if parent == directory:
-                entries.setdefault((name, flags), ldcache.Entry(name, f"{parent}/{name}", flags, 0))
+                entries.setdefault((name, bits), ldcache.Entry(name, path, CACHE_FLAGS[bits], 0))
     return list(entries.values())
 
 
 def _compat_libraries(root: Root) -> list[str]:
-    """Only the files can tell: some have the driver's whole version in their SONAME, and some are no libraries."""
+    """Lists the paths in the compat directory that ldconfig would put in the cache.
+
+    The files have to be read: some have the driver's whole version in their SONAME, and some are no libraries.
+    """
     from gpu_runtime.linux.elf import read_elf_in
 
     paths = []
@@ -96,18 +166,19 @@ def _compat_libraries(root: Root) -> list[str]:
     return paths
 
 
-def _redirect_hwcaps(root: Root, plan: Plan, entries: list[ldcache.Entry]) -> None:
-    """The loader prefers a copy under glibc-hwcaps/ whatever the order, so each becomes a link to ours."""
-    ours = {
-        stem(os.path.basename(mount.destination)): mount.destination
-        for mount in plan.driver_dir.mounts
-        if os.path.dirname(mount.destination) == plan.driver_dir.path
-    }
+def _redirect_hwcaps(root: Root, driver: _Driver, entries: list[ldcache.Entry]) -> None:
+    """Turns the image's copies of the driver under glibc-hwcaps/ into links to ours.
+
+    The loader prefers such a copy, whatever the order of the cache.
+    """
+    ours = {stem(os.path.basename(path)): path for path in driver.files}
     parents = sorted({os.path.dirname(entry.path) for entry in entries if stem(entry.name) in ours})
     if len(parents) > _MOST_HWCAPS_DIRS:
         raise ValueError(f"more than {_MOST_HWCAPS_DIRS} glibc-hwcaps directories hold copies of the driver")
     for parent in filter(root.names, parents):
         with root.directory(parent) as directory:
+            if root.is_guarded_volume(directory.fd):
+                continue
             for name in directory.names():
                 if ".so" in name and stem(name) in ours:
-                    replace_with_link(root, directory, name, ours[stem(name)])
+                    replace_with_link(directory, name, ours[stem(name)])

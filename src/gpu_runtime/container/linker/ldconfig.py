@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     from gpu_runtime.plan.model import DriverDirectory
 
 _PLACES = ("/sbin/ldconfig", "/usr/sbin/ldconfig", "/usr/bin/ldconfig")
-_DONE, _FAILED = b"+", b"-"
+# A message to or from the child is one of these kinds, the length of its body in four bytes, and the body.
+_DONE, _FAILED, _OUR_BUG = b"+", b"-", b"?"
 
 
 def find_ldconfig(settings: Settings) -> str | None:
-    """It has to be static: inside the image, a loader or a shell would be the image's."""
+    """Finds the host's ldconfig, or gives None if it has none. A setting that names none is refused.
+
+    It has to be static: inside the image, a loader or a shell would be the image's.
+    """
     from gpu_runtime.linux.confined import Root
     from gpu_runtime.linux.elf import read_elf_in
 
@@ -33,13 +37,15 @@ def find_ldconfig(settings: Settings) -> str | None:
     if settings.ldconfig:
         raise Refusal(
             f"the setting `ldconfig`, or the flag for it, names {settings.ldconfig}, which is not a "
-            "statically linked program. Name glibc's (from the package libc-bin or glibc), or leave it out."
+            "statically linked program",
+            cure="Name glibc's (from the package libc-bin or glibc), or leave it out.",
+            code="plan.bad-ldconfig",
         )
     return None
 
 
 class Ldconfig:
-    """One run. With `early`, the child makes its namespaces while the caller is still planning."""
+    """The child for one run of ldconfig. With `early`, it makes its namespaces while the caller still plans."""
 
     def __init__(self, *, early: bool) -> None:
         self._pid = 0
@@ -74,42 +80,40 @@ class Ldconfig:
         conf: list[str],
         timeout: float,
     ) -> bytes:
-        """The cache that it writes, given these lines of ld.so.conf."""
+        """Runs `program` on the image, with `conf` as the lines of ld.so.conf, and gives the cache that it writes."""
         if not self._pid:
             self._start()
         start = len(driver_dir.path) + 1
         names = {mount.destination[start:]: mount.source for mount in driver_dir.mounts}
         libraries = {name: source for name, source in names.items() if os.path.dirname(name) in ("", "lib32")}
         links = {link.path[start:]: link.target for link in driver_dir.links}
-        job = (
-            program,
-            rootfs,
-            driver_dir.path,
-            libraries,
-            links,
-            volumes,
-            "".join(line + "\n" for line in conf),
-        )
+        job = (program, rootfs, driver_dir.path, libraries, links, volumes, "\n".join([*conf, ""]))
         try:
             _send(self._jobs, _DONE, marshal.dumps(job))
         except BrokenPipeError:
             pass  # the child has already failed, and its answer says why
         try:
             kind, body = _receive(self._answers, time.monotonic() + timeout)
-        except TimeoutError:
+        except TimeoutError as error:
             raise Refusal(
-                f"ldconfig did not finish in the image within {timeout:g} s. Look for a FIFO in its "
-                "/etc/ld.so.conf.d or its library directories, raise ldconfig-timeout, or set linker-cache to merge."
-            ) from None
+                f"ldconfig did not finish in the image within {timeout:g} s",
+                cure="Look for a FIFO in its /etc/ld.so.conf.d or its library directories, raise ldconfig-timeout, "
+                "or set linker-cache to merge.",
+                code="apply.ldconfig-timeout",
+            ) from error
+        if kind == _OUR_BUG:
+            raise RuntimeError(f"the child that runs ldconfig raised {body.decode()}")
         if kind != _DONE:
             raise Refusal(
-                f"cannot build the container's linker cache: {body.decode() or 'ldconfig was killed'}. "
-                "Check the image's /etc/ld.so.conf, or set linker-cache to merge."
+                f"cannot build the container's linker cache: {body.decode() or 'ldconfig was killed'}",
+                cure="Check the image's /etc/ld.so.conf, or set linker-cache to merge.",
+                code="apply.ldconfig-failed",
             )
         return body
 
 
 def _serve(jobs: int, answers: int, parent: int) -> None:
+    """Is the child: enters the sandbox, takes one job, answers, and exits."""
     try:
         children.close_all_but(jobs, answers)
         from gpu_runtime.container.linker import sandbox
@@ -118,8 +122,10 @@ def _serve(jobs: int, answers: int, parent: int) -> None:
         kind, job = _receive(jobs, None)
         if kind == _DONE:
             _send(answers, _DONE, sandbox.run_ldconfig(*marshal.loads(job)))
-    except BaseException as error:
+    except OSError as error:
         _send(answers, _FAILED, reason(error).encode("utf-8", "replace"))
+    except BaseException as error:
+        _send(answers, _OUR_BUG, ascii(error).encode())
     finally:
         os._exit(0)
 
@@ -129,6 +135,7 @@ def _send(fd: int, kind: bytes, body: bytes) -> None:
 
 
 def _receive(fd: int, deadline: float | None) -> tuple[bytes, bytes]:
+    """Reads one message's kind and body. A stream that ends too soon counts as a failure with no reason."""
     data = bytearray()
     while len(data) < 5 + int.from_bytes(data[1:5], "little"):
         chunk = children.read_some(fd, deadline)

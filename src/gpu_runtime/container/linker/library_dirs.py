@@ -1,4 +1,7 @@
-"""What running ldconfig after the container's mounts, and with its links, would have done for the image."""
+"""Makes up for running ldconfig before the container's volumes are mounted, and on a read-only image.
+
+The result is as if the container had run it: libraries in volumes are listed, and SONAME links exist.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ _MOST_NEW_LINKS = 256
 
 
 def library_volumes(root: Root, image: Image) -> dict[str, str]:
-    """The sources of the bind mounts that ldconfig would look into, by destination: a host's CUDA, say."""
+    """Finds the bind mounts that ldconfig would look into, such as a host's CUDA: sources by destination."""
     candidates = {
         path: volume.source
         for path, volume in image.volumes.items()
@@ -35,13 +38,12 @@ def library_volumes(root: Root, image: Image) -> dict[str, str]:
             text += "\n" + os.fsdecode(root.read(f"{_CONF_DIR}/{name}", limits.IMAGE_TEXT_BYTES))
         except OSError:
             continue
-    lines = [
-        line.partition("#")[0].strip()
-        for line in text.split("\n", limits.REQUEST_ITEMS)[: limits.REQUEST_ITEMS]
-    ]
-    named = [each for each in dict.fromkeys(lines) if each.startswith("/")][:_MOST_DIRS]
-    directories = {root.real_path(each) for each in {*named, *image.system_dirs, _CONF_DIR}}
-    ordered = sorted(each + "/" for each in directories)
+    lines = text.split("\n", limits.REQUEST_ITEMS)[: limits.REQUEST_ITEMS]
+    uncommented = dict.fromkeys(line.partition("#")[0].strip() for line in lines)
+    named = [line for line in uncommented if line.startswith("/")][:_MOST_DIRS]
+    directories = {root.real_path(path) for path in {*named, *image.system_dirs, _CONF_DIR}}
+    ordered = sorted(directory + "/" for directory in directories)
+    # A volume counts if it covers one of those directories, or is mounted directly in one.
     chosen = {
         path: source
         for path, source in candidates.items()
@@ -52,14 +54,14 @@ def library_volumes(root: Root, image: Image) -> dict[str, str]:
 
 
 def _starting_with(ordered: list[str], prefix: str) -> range:
-    """Their positions in a sorted list."""
+    """Gives the positions, in a sorted list, of the strings that start with `prefix`."""
     from bisect import bisect_left
 
     return range(bisect_left(ordered, prefix), bisect_left(ordered, prefix + "\U0010ffff"))
 
 
 def make_mount_points(root: Root, volumes: dict[str, str]) -> None:
-    """The runtime would make them a moment later."""
+    """Makes the volumes' mount points, for the sandbox. The runtime would make them a moment later."""
     for path, source in volumes.items():
         try:
             if os.path.isdir(source):
@@ -71,7 +73,7 @@ def make_mount_points(root: Root, volumes: dict[str, str]) -> None:
 
 
 def make_soname_links(root: Root, image: Image, cache: bytes) -> None:
-    """The cache names each library by its SONAME, and some images leave making that link to the runtime."""
+    """Makes the links that `cache` names and the image lacks. Some images leave those to the runtime."""
     from gpu_runtime.linux.elf import read_elf_in
 
     budget = _MOST_NEW_LINKS

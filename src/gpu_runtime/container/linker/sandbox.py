@@ -24,6 +24,7 @@ _OUTPUT_TAIL = 300
 
 
 def leave_the_host(parent: int) -> None:
+    """Enters new namespaces, and ties this process's life to that of `parent`."""
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # if it is ignored, ldconfig's exit status is lost
     _unshare()
     syscalls.die_with_parent()
@@ -40,14 +41,17 @@ def run_ldconfig(
     volumes: dict[str, str],
     conf: str,
 ) -> bytes:
-    """The cache that it writes. `libraries` and `links` are by name below `driver_dir`. Raises OSError."""
+    """Runs ldconfig on a sealed view of the image, and gives the cache that it writes. Raises OSError.
+
+    `libraries` (sources) and `links` (targets) are by name below `driver_dir`, and `volumes` by destination.
+    """
     executable = os.open(program, os.O_PATH)
     # Descriptors from before the unshare would name the mounts of the old namespace.
     root = _seal(rootfs)
     for path, source in volumes.items():
         theirs, ours = root.status(path), files.status_of(source)
         if theirs and ours and stat.S_IFMT(theirs.st_mode) == stat.S_IFMT(ours.st_mode):
-            live.bind(root, source, path, ["ro", "nosuid", "nodev", "noexec"])
+            live.bind(root, source, path, live.SEALED)
     scratch = _mount_scratch(root, driver_dir, libraries, links)
     files.replace_file("ld.so.conf", os.fsencode(conf), dir_fd=scratch)
     output = os.open("output", os.O_RDWR | os.O_CREAT, 0o600, dir_fd=scratch)
@@ -64,14 +68,14 @@ def run_ldconfig(
     if code != 0:
         tail = os.pread(output, _OUTPUT_TAIL, max(0, os.fstat(output).st_size - _OUTPUT_TAIL))
         words = quoted(" ".join(tail.decode("utf-8", "replace").split()), _OUTPUT_TAIL)
-        raise OSError(
-            f"ldconfig ended with {f'signal {-code}' if code < 0 else f'status {code}'}, saying {words}"
-        )
+        ending = f"signal {-code}" if code < 0 else f"status {code}"
+        raise OSError(f"ldconfig ended with {ending}, saying {words}")
     cache = os.open("ld.so.cache", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=scratch)
     return files.read_regular(cache, limits.LINKER_CACHE_BYTES)
 
 
 def _unshare() -> None:
+    """Makes the namespaces, in a user namespace if we lack the privilege, and stops mounts from propagating."""
     uid, gid = os.geteuid(), os.getegid()
     try:
         syscalls.unshare(_NAMESPACES)
@@ -85,6 +89,7 @@ def _unshare() -> None:
 
 
 def _seal(rootfs: str) -> Root:
+    """Mounts the rootfs over itself, read-only and with no devices, programs or kernel filesystems."""
     syscalls.mount(rootfs, rootfs, flags=MS_BIND | MS_REC)
     root = Root(rootfs)
     if not syscalls.restrict_tree(root.fd, _SEALED):
@@ -96,19 +101,15 @@ def _seal(rootfs: str) -> Root:
     # Called from inside a container's namespace, we find the kernel's filesystems already mounted there.
     for path in ("/proc", "/sys", "/dev"):
         real, status = root.real_path(path), root.status(path)
-        if (
-            real == path
-            and status
-            and stat.S_ISDIR(status.st_mode)
-            and status.st_dev != os.fstat(root.fd).st_dev
-        ):
+        is_mount = status and stat.S_ISDIR(status.st_mode) and status.st_dev != os.fstat(root.fd).st_dev
+        if real == path and is_mount:
             with root.directory(path) as directory:
                 syscalls.mount("empty", fd_path(directory.fd), "tmpfs", _SEALED, "size=4k")
     return root
 
 
 def _mount_scratch(root: Root, driver_dir: str, libraries: dict[str, str], links: dict[str, str]) -> int:
-    """Mounts it where the container will have the driver, and shows the libraries there."""
+    """Mounts a small tmpfs where the container will have the driver, shows the libraries there, and opens it."""
     with root.directory(driver_dir) as target:
         options = f"size={3 * limits.LINKER_CACHE_BYTES},nr_inodes=4096,mode=755"
         syscalls.mount("scratch", fd_path(target.fd), "tmpfs", _SEALED & ~MS_RDONLY, options)
@@ -125,6 +126,7 @@ def _mount_scratch(root: Root, driver_dir: str, libraries: dict[str, str], links
 
 
 def _become_ldconfig(executable: int, root: int, output: int, scratch: str) -> None:
+    """Enters the image, gives up all that ldconfig can do without, and executes it."""
     # Descriptors 0 to 2 were closed, so these two may well have such numbers.
     while min(executable, root, output) <= 2:
         executable, root, output = os.dup(executable), os.dup(root), os.dup(output)
@@ -142,8 +144,5 @@ def _become_ldconfig(executable: int, root: int, output: int, scratch: str) -> N
     os.setsid()
     syscalls.die_with_parent()
     # -X makes no links, and -i ignores the image's record of an earlier run.
-    os.execve(
-        executable,
-        ["ldconfig", "-X", "-i", "-f", f"{scratch}/ld.so.conf", "-C", f"{scratch}/ld.so.cache"],
-        {},
-    )
+    command = ["ldconfig", "-X", "-i", "-f", f"{scratch}/ld.so.conf", "-C", f"{scratch}/ld.so.cache"]
+    os.execve(executable, command, {})
