@@ -10,11 +10,12 @@ import pytest
 
 from gpu_runtime.linux.python import import_path
 from tests.harness.compiler import compile_library
-from tests.harness.grants import assert_driver_works
+from tests.harness.forked_start import cdi_edit, held_namespace, hook_call
 from tests.harness.hostile import TRAPS, Watch, plant
 from tests.harness.images import LIBRARY_DIRECTORY, copy_image
-from tests.harness.rehearsal import WAYS, cdi_edit, held_namespace, hook_call
+from tests.harness.inspection import assert_driver_works
 from tests.harness.specs import asking_for
+from tests.harness.ways_in import OUR_WAYS
 
 SECRET = "only the host knows this"
 # An image works without these, so it must still get its GPU whatever they are.
@@ -64,7 +65,7 @@ def watch():
 @pytest.mark.parametrize(
     "trap", [pytest.param(trap, marks=() if trap == "link-out" else pytest.mark.exhaustive) for trap in TRAPS]
 )
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", OUR_WAYS)
 def test_an_image_full_of_traps_gets_its_gpu_and_nothing_of_the_host(
     way, trap, enter, make_bundle, node, workdir, watch, runtime
 ):
@@ -142,7 +143,7 @@ def test_the_armed_image_does_leave_marks(armed):
 
 
 @pytest.mark.every_runtime
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", OUR_WAYS)
 def test_nothing_of_the_image_runs_on_the_host_or_configures_us(way, enter, armed, make_bundle, node):
     root, marks = armed
     bundle = make_bundle(image=root)
@@ -162,7 +163,7 @@ def test_nothing_of_the_image_runs_on_the_host_or_configures_us(way, enter, arme
 
 @pytest.mark.parametrize("way", ["prestart", "cdi"])
 def test_a_hook_that_is_started_in_the_image_with_its_variables_ignores_them(
-    way, witnessed, armed, make_bundle, node, caller
+    way, fake_runc_launcher, armed, make_bundle, node, caller
 ):
     root, marks = armed
     bundle = make_bundle(image=root, env=asking_for("0"), edit=cdi_edit(node))
@@ -170,7 +171,7 @@ def test_a_hook_that_is_started_in_the_image_with_its_variables_ignores_them(
     with held_namespace(bundle) as pid:
         verb, state = hook_call(way, bundle, pid)
         env = python_variables(bundle.rootfs / "evil")
-        result = caller.run(witnessed.hook, verb, input=state, env=env, cwd=bundle.rootfs)
+        result = caller.run(fake_runc_launcher.hook, verb, input=state, env=env, cwd=bundle.rootfs)
 
     assert (result.returncode, result.stderr) == (0, "")
     assert list(marks.iterdir()) == []

@@ -24,18 +24,20 @@ def start_in_little_memory(launcher, bundle):
     return launcher.run("create", "--bundle", bundle.path, bundle.id, preexec_fn=limit)
 
 
-def test_a_long_line_in_the_linker_configuration_takes_little_memory(witnessed, make_bundle, workdir):
+def test_a_long_line_in_the_linker_configuration_takes_little_memory(
+    fake_runc_launcher, make_bundle, workdir
+):
     (workdir / "volume").mkdir()
     bundle = make_bundle(env=asking_for("0"), mounts=[bind_mount(workdir / "volume", "/data")])
     (bundle.rootfs / "etc/ld.so.conf.d/long.conf").write_text("/a" * 100_000)
 
-    result = start_in_little_memory(witnessed, bundle)
+    result = start_in_little_memory(fake_runc_launcher, bundle)
 
     assert result.returncode == 0, result.stderr
 
 
 def test_a_cache_whose_entries_share_one_long_name_takes_little_memory(
-    install, witness, make_bundle, in_sandbox
+    install, fake_runc, make_bundle, in_sandbox
 ):
     count, name = 50_000, b"/" + b"x" * 4000 + b"\0"
     at = ldcache.HEADER_SIZE + count * ldcache.ENTRY.size
@@ -44,7 +46,7 @@ def test_a_cache_whose_entries_share_one_long_name_takes_little_memory(
     bundle = make_bundle(env=asking_for("0"))
     (bundle.rootfs / "etc/ld.so.cache").write_bytes(cache)
 
-    result = start_in_little_memory(install(witness, {"linker-cache": "merge"}), bundle)
+    result = start_in_little_memory(install(fake_runc, {"linker-cache": "merge"}), bundle)
 
     assert result.returncode == 0, result.stderr
 

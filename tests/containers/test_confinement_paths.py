@@ -20,26 +20,18 @@ from gpu_runtime.simulator import build_node
 from tests.harness import kernel
 from tests.harness.bundles import Bundle, bind_mount, create_bundle
 from tests.harness.compiler import compile_library
-from tests.harness.grants import tmpfs
+from tests.harness.forked_start import cdi_edit, held_namespace, mounts_of, rehearse
 from tests.harness.hostile import TRAPS, Swapper, Watch, plant, vacate
 from tests.harness.image_kinds import COMPAT_DIRECTORY, add_compat_library, add_driver_library
 from tests.harness.images import LIBRARY_DIRECTORY, update_linker_cache
 from tests.harness.launchers import install_launcher
-from tests.harness.rehearsal import (
-    CDI_HOOKS,
-    CONTAINER_CLI,
-    WAYS,
-    cdi_edit,
-    held_namespace,
-    mounts_of,
-    rehearse,
-)
-from tests.harness.specs import asking_for
+from tests.harness.specs import asking_for, tmpfs
+from tests.harness.ways_in import CDI_HOOKS, CONTAINER_CLI, OUR_WAYS
 
 # Every way in prepares the rootfs with the same function, so one of them is enough for `merge`.
 # NVIDIA's hooks find the driver's libraries in a way of their own.
 ROUTES = [
-    *((way, "ldconfig") for way in (*WAYS, CONTAINER_CLI, CDI_HOOKS)),
+    *((way, "ldconfig") for way in (*OUR_WAYS, CONTAINER_CLI, CDI_HOOKS)),
     ("wrapper", "merge"),
     (CDI_HOOKS, "merge"),
 ]
@@ -67,11 +59,11 @@ ALONE = (
 class Lab:
     """A node, and a small image that takes us down every branch: compat, hwcaps, musl, an earlier grant."""
 
-    def __init__(self, directory, image, witness):
-        self.directory, self.witness = directory, witness
+    def __init__(self, directory, image, fake_runc):
+        self.directory, self.fake_runc = directory, fake_runc
         self.node = build_node(directory / "node", profile="dgx-a100")
         (self.node.root / "tmp/nvidia-mps").mkdir(parents=True, exist_ok=True)
-        self.launcher = install_launcher(directory / "launcher", self.node, witness)
+        self.launcher = install_launcher(directory / "launcher", self.node, fake_runc)
         self.watch = Watch()
         self.canary = directory / "canary"
         self.volume = directory / "volume"
@@ -116,14 +108,14 @@ class Lab:
         launcher = self._configured(linker_cache, timeout)
         if way == "wrapper":
             before = bundle.spec["mounts"]
-            refusal = rehearse(way, launcher, self.witness, bundle, **options)
+            refusal = rehearse(way, launcher, self.fake_runc, bundle, **options)
             self.mounted = [mount["source"] for mount in bundle.spec["mounts"] if mount not in before]
             for source in self.mounted:
                 assert source.startswith((f"{self.node.root}/", f"{bundle.path}/.gpu-runtime/"))
         else:
             with held_namespace(bundle, self.node.root / "proc/driver" if way == CDI_HOOKS else None) as pid:
                 before = mounts_of(pid)
-                refusal = rehearse(way, launcher, self.witness, bundle, pid, **options)
+                refusal = rehearse(way, launcher, self.fake_runc, bundle, pid, **options)
                 after = mounts_of(pid)
             self.mounted = [after[number][0] for number in after.keys() - before.keys()]
             for number, (shown, point, flags) in after.items():
@@ -250,10 +242,10 @@ def _write_tree(top, files):
 
 
 @pytest.fixture(scope="module")
-def lab(in_sandbox, session_dir, image, witness):
+def lab(in_sandbox, session_dir, image, fake_runc):
     directory = session_dir / "lab"
     directory.mkdir()
-    lab = Lab(directory, image, witness)
+    lab = Lab(directory, image, fake_runc)
     yield lab
     lab.watch.close()
 
@@ -342,7 +334,7 @@ def test_swapping_any_path_while_we_work_is_harmless(lab, way, linker_cache):
 
 @pytest.mark.parametrize(("trap",), cases([(trap,) for trap in TRAPS], ("link-out",)))
 def test_a_trap_at_the_second_choice_of_driver_directory_is_harmless(lab, trap):
-    for way in WAYS:
+    for way in OUR_WAYS:
         with lab.bundle(mounts=[tmpfs("/usr/lib/nvidia-host" if way != "cdi" else "/usr/lib")]) as bundle:
             path = plant(bundle.rootfs, "/.nvidia-host", trap, lab.canary)
 
@@ -370,7 +362,7 @@ def test_a_volume_put_in_place_of_the_driver_directory_is_not_written(lab, way, 
     assert _read_tree(lab.volume) == before
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", OUR_WAYS)
 @pytest.mark.parametrize("target", ["/", "/dev", "/proc/self", "/sys/fs"])
 def test_the_writable_mps_directory_does_not_follow_a_link(lab, way, target):
     with lab.bundle() as bundle:

@@ -5,7 +5,6 @@ import errno
 import os
 import stat
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,11 +12,13 @@ import pytest
 
 from gpu_runtime.base import limits
 from gpu_runtime.linux.python import python_command
-from tests.harness import PATIENCE_SECONDS, REPOSITORY
+from tests.harness import REPOSITORY
 from tests.harness.bundles import bind_mount
+from tests.harness.forked_start import assert_clear, cdi_edit, held_namespace, hook_call, mounts_of
 from tests.harness.hostile import plant
-from tests.harness.rehearsal import WAYS, assert_clear, cdi_edit, held_namespace, hook_call, mounts_of
 from tests.harness.specs import asking_for
+from tests.harness.waiting import wait_for
+from tests.harness.ways_in import OUR_WAYS
 
 NAMESPACES = ("mnt", "net", "ipc", "pid")
 CAP_DAC_OVERRIDE = 1 << 1
@@ -45,8 +46,8 @@ def stand_in(session_dir, build_tools):
 
 
 @pytest.fixture
-def taken_over(install, witness, stand_in, in_sandbox):
-    return install(witness, {"ldconfig": str(stand_in)})
+def taken_over(install, fake_runc, stand_in, in_sandbox):
+    return install(fake_runc, {"ldconfig": str(stand_in)})
 
 
 @pytest.fixture
@@ -67,14 +68,6 @@ def processes_of(program):
             if (process / "exe").samefile(program):
                 found.append(process)
     return found
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
-    return result
 
 
 def call(way, launcher, bundle, caller, pid, **options):
@@ -119,7 +112,7 @@ def describe(process):
 
 
 @pytest.mark.parametrize(
-    "way", [*WAYS, pytest.param("wrapper", marks=pytest.mark.rootless, id="wrapper-rootless")]
+    "way", [*OUR_WAYS, pytest.param("wrapper", marks=pytest.mark.rootless, id="wrapper-rootless")]
 )
 def test_ldconfig_is_confined(way, taken_over, bundle, caller, stand_in):
     result, seen = run_stand_in(way, taken_over, bundle, caller, stand_in, b"r")
@@ -161,8 +154,8 @@ def test_what_ldconfig_leaves_is_not_trusted(act, taken_over, bundle, caller, st
     assert (bundle.rootfs / "etc/ld.so.cache").read_bytes() == before
 
 
-def test_an_ldconfig_that_hangs_is_killed(install, witness, stand_in, bundle, caller, in_sandbox):
-    launcher = install(witness, {"ldconfig": str(stand_in), "ldconfig-timeout": 0.3})
+def test_an_ldconfig_that_hangs_is_killed(install, fake_runc, stand_in, bundle, caller, in_sandbox):
+    launcher = install(fake_runc, {"ldconfig": str(stand_in), "ldconfig-timeout": 0.3})
 
     result = call("wrapper", launcher, bundle, caller, None)
 
@@ -171,9 +164,9 @@ def test_an_ldconfig_that_hangs_is_killed(install, witness, stand_in, bundle, ca
 
 
 @pytest.mark.parametrize("failing", [False, True], ids=["served", "refused"])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", OUR_WAYS)
 def test_nothing_is_imported_in_another_mount_namespace(
-    way, failing, witnessed, taken_over, witness, bundle, caller
+    way, failing, fake_runc_launcher, taken_over, fake_runc, bundle, caller
 ):
     log = bundle.path.with_suffix(".audit")
     log.touch()
@@ -182,7 +175,7 @@ def test_nothing_is_imported_in_another_mount_namespace(
     if failing and way == "wrapper":
         # The sandbox reports that ldconfig failed.
         (bundle.rootfs / "gate").unlink()
-        witnessed = taken_over
+        fake_runc_launcher = taken_over
     elif failing:
         # The child in the container reports that it cannot place the nodes.
         plant(bundle.rootfs, "/dev", "loop", bundle.path)
@@ -190,10 +183,10 @@ def test_nothing_is_imported_in_another_mount_namespace(
     with held_namespace(bundle) as pid:
         if way == "wrapper":
             arguments = ("create", "--bundle", bundle.path, bundle.id)
-            result = caller.run(*command, "wrapper", witnessed.config, witness, *arguments)
+            result = caller.run(*command, "wrapper", fake_runc_launcher.config, fake_runc, *arguments)
         else:
             verb, state = hook_call(way, bundle, pid)
-            result = caller.run(*command, "hook", witnessed.config, verb, input=state)
+            result = caller.run(*command, "hook", fake_runc_launcher.config, verb, input=state)
 
     assert result.returncode == failing, result.stderr
     events = log.read_text().splitlines()

@@ -12,12 +12,12 @@ import pytest
 from tests.harness import image_kinds
 from tests.harness.caller import Caller
 from tests.harness.compiler import compile_library
-from tests.harness.grants import HOST_LIBRARIES, assert_driver_works, driver_version
+from tests.harness.fake_runc import read_handover
 from tests.harness.image_kinds import COMPAT_DIRECTORY, add_driver_library
 from tests.harness.images import LIBRARY_DIRECTORY, copy_image
+from tests.harness.inspection import HOST_LIBRARIES, assert_driver_works, driver_version
 from tests.harness.runtimes import find_program
 from tests.harness.specs import asking_for
-from tests.harness.witness import read_handover
 
 GPU = asking_for("0")
 CACHE = "etc/ld.so.cache"
@@ -262,8 +262,10 @@ def test_a_host_without_ldconfig_still_gives_the_driver(
     assert bool(container.dlopen("libown.so.1")) == (kind is image_kinds.debian)
 
 
-def test_nothing_of_one_image_reaches_another(install, witness, in_sandbox, make_bundle, own_image, workdir):
-    launcher = install(witness, {"linker-cache": "merge"})
+def test_nothing_of_one_image_reaches_another(
+    install, fake_runc, in_sandbox, make_bundle, own_image, workdir
+):
+    launcher = install(fake_runc, {"linker-cache": "merge"})
     # The two caches have the same size and time, so that no stamp could tell them apart.
     twins = {name: copy_image(own_image, workdir / name) for name in ("libsecret.so.1", "libpublic.so.1")}
     for name, root in twins.items():
@@ -299,9 +301,9 @@ run(sys.argv[2:], sys.argv[1])
 
 @pytest.mark.parametrize(("setting", "expected"), [("merge", set()), ("ldconfig", {"process"})])
 def test_a_warm_start_that_merges_neither_forks_nor_imports_ctypes(
-    install, witness, in_sandbox, make_bundle, setting, expected
+    install, fake_runc, in_sandbox, make_bundle, setting, expected
 ):
-    launcher = install(witness, {"linker-cache": setting})
+    launcher = install(fake_runc, {"linker-cache": setting})
     for _ in ("cold", "warm"):
         bundle = make_bundle(env=GPU)
         result = Caller().run(

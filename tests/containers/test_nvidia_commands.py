@@ -18,15 +18,15 @@ from tests.harness import REPOSITORY
 from tests.harness.bundles import bind_mount
 from tests.harness.caller import Caller
 from tests.harness.compiler import compile_library
-from tests.harness.grants import assert_driver_works, driver_version
+from tests.harness.forked_start import held_namespace
 from tests.harness.image_kinds import add_driver_library
 from tests.harness.images import LIBRARY_DIRECTORY, copy_image, update_linker_cache
+from tests.harness.inspection import assert_driver_works, driver_version
 from tests.harness.launchers import CTL
-from tests.harness.rehearsal import held_namespace
+from tests.harness.prerequisites import shared_path
 from tests.harness.runtimes import find_program
 
 pytestmark = pytest.mark.private
-SAMPLES = REPOSITORY.parent / "shared/samples/nvidia-container-cli"
 NAMES = {
     "nvidia-container-runtime": "NVIDIA Container Runtime version ",
     "nvidia-container-runtime.cdi": "NVIDIA Container Runtime version ",
@@ -174,9 +174,10 @@ class TestContainerCli:
             f"0,0,{gpu.name},GeForce,{gpu.uuid},00000000:01:00.0,8.6",
         ]
 
-    @pytest.mark.skipif(not SAMPLES.is_dir(), reason="the samples are not here")
     @pytest.mark.node("dgx-a100", gpu_count=2, driver_version="495.29.05")
     def test_the_formats_are_those_of_real_output(self, call):
+        samples = shared_path("samples/nvidia-container-cli")
+
         def labels(text):
             return [line[:16] for line in text.splitlines()]
 
@@ -184,10 +185,10 @@ class TestContainerCli:
             return list(dict.fromkeys(re.sub(r"\d+$|(?<=bin/).*|(?<=gnu/).*", "", path) for path in paths))
 
         assert labels(call("nvidia-container-cli", "info")) == labels(
-            (SAMPLES / "info-2x1050ti-495.txt").read_text()
+            (samples / "info-2x1050ti-495.txt").read_text()
         )
         theirs, ours = (
-            (SAMPLES / "list-2x1050ti-495.txt").read_text().split(),
+            (samples / "list-2x1050ti-495.txt").read_text().split(),
             call("nvidia-container-cli", "list").split(),
         )
         assert kinds(path for path in ours if "firmware" not in path) == kinds(theirs)

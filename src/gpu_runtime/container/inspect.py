@@ -8,7 +8,7 @@ import stat
 from gpu_runtime.base import limits
 from gpu_runtime.linux import machine
 from gpu_runtime.linux.confined import Root
-from gpu_runtime.node.driver.catalog import MPS_DIR
+from gpu_runtime.node.driver.contents import MPS_DIR
 from gpu_runtime.plan.image import (
     COMPAT_DIR,
     DEBIAN_DIRS,

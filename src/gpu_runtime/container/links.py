@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from gpu_runtime.linux.confined import Directory, Root
-from gpu_runtime.node.driver import catalog
+from gpu_runtime.node.driver import contents
 from gpu_runtime.plan.image import DRIVER_DIRS, DROP_IN, EGL_PROFILE, Image
 from gpu_runtime.plan.model import Link
 
@@ -42,7 +42,7 @@ def _leads_to(directory: Directory, name: str, prefixes: tuple[str, ...]) -> boo
 def replace_with_link(directory: Directory, name: str, target: str) -> None:
     """Makes `name` a link to `target`. What the image had there is set aside, unless an overlay keeps it anyway."""
     # NVIDIA's specs put the driver outside our directories. There a link is ours if it leads to the same library.
-    ours = (*_OUR_TARGETS, catalog.stem(target) + ".so") if target.startswith("/") else _OUR_TARGETS
+    ours = (*_OUR_TARGETS, contents.stem(target) + ".so") if target.startswith("/") else _OUR_TARGETS
     if directory.exists(name) and not _leads_to(directory, name, ours) and not _is_overlay(directory.root):
         directory.rename(name, _ASIDE.format(name))
     directory.link(name, target)
@@ -62,15 +62,17 @@ def _is_overlay(root: Root) -> bool:
 def remove_links(root: Root, image: Image, keep: tuple[Link, ...] = ()) -> None:
     """Removes our links, but those in `keep`, from the usual places, and brings back what each displaced."""
     wanted = {link.target for link in keep}
-    data = [os.path.dirname(f"{base}/{name}") for name, (base, _) in catalog.DATA_FILES.items()]
+    data = [os.path.dirname(f"{base}/{name}") for name, (base, _) in contents.DATA_FILES.items()]
     firmware = [f"/lib/firmware/nvidia/{version}" for version in root.names("/lib/firmware/nvidia")[:64]]
-    sockets = [os.path.dirname(f"/var/run/{name}") for name in catalog.SOCKETS]
+    sockets = [os.path.dirname(f"/var/run/{name}") for name in contents.SOCKETS]
     bases = (image.library_dir, image.library32_dir)
     libraries = [base + below for base in bases for below in ("", "/gbm", "/vdpau")]
     libraries += [
         f"{base}/glibc-hwcaps/{name}" for base in bases for name in root.names(base + "/glibc-hwcaps")[:64]
     ]
-    xorg = [path.format(lib=base) for path in catalog.XORG_DIRS for base in (image.library_dir, "/usr/lib64")]
+    xorg = [
+        path.format(lib=base) for path in contents.XORG_DIRS for base in (image.library_dir, "/usr/lib64")
+    ]
     places = ["/usr/bin", *libraries, *xorg, *data, *firmware, *sockets, os.path.dirname(EGL_PROFILE)]
     for path in dict.fromkeys(places):
         try:

@@ -13,9 +13,10 @@ from gpu_runtime.base.flags import Flag
 from gpu_runtime.config.load import load_settings, with_roots
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux import files
-from gpu_runtime.node import absent, host, procfs
-from gpu_runtime.node.devices import existing_node, read_devices
-from gpu_runtime.node.model import DeviceNode, Gpu
+from gpu_runtime.node import procfs
+from gpu_runtime.node.devices import existing_node, make_char_link, make_node, read_devices
+from gpu_runtime.node.model import DeviceNode
+from gpu_runtime.node.modules import load_module, no_driver
 from gpu_runtime.nvidia_compat.ctk import Context
 
 _COMMON = [
@@ -49,7 +50,7 @@ def _prepare(context: Context, verb: str, own: list[Flag], arguments: list[str])
     for module in ("nvidia", "nvidia-uvm", "nvidia-modeset") if values["load-kernel-modules"] else ():
         if values["dry-run"]:
             print(f"Would load {module}", file=sys.stderr)
-        elif problem := host.load_module(settings._replace(load_kernel_modules=True), module):
+        elif problem := load_module(settings._replace(load_kernel_modules=True), module):
             cause = f"cannot load the kernel module {module}: {problem}"
             raise Refusal(cause, cure="Run `gpu-runtime-ctl doctor` as root.", code="node.module-not-loaded")
     return values, settings
@@ -61,13 +62,8 @@ def _known_nodes(settings: Settings, *, of_gpus: bool) -> list[DeviceNode]:
     It reads procfs alone, since this runs early in a boot, and NVML needs these very nodes.
     """
     if procfs.driver_version(settings.host_root) is None:
-        raise absent.no_driver(settings, "")
-    listed = procfs.list_gpus(settings.host_root) if of_gpus else []
-    gpus = tuple(
-        Gpu(-1, each.minor, "", each.bus_id, "", mig_capable=True)
-        for each in listed
-        if each.minor is not None
-    )
+        raise no_driver(settings, "")
+    gpus = procfs.list_gpus(settings.host_root) if of_gpus else []
     features = frozenset(["mig-config"] if of_gpus else [])
     nodes = read_devices(settings, gpus, drm=True, features=features, imex_channels=()).nodes
     return [node for path, node in nodes.items() if path.startswith("/dev/nvidia")]
@@ -85,7 +81,7 @@ def _make_control_nodes(settings: Settings, dry_run: bool) -> None:
         if not node.exists:
             print(f"{'Would create' if dry_run else 'Creating'} {node.source}", file=sys.stderr)
             if not dry_run:
-                host.make_node(node)
+                make_node(node)
 
 
 def _create_nodes(context: Context, arguments: list[str]) -> None:
@@ -107,4 +103,4 @@ def _create_links(context: Context, arguments: list[str]) -> None:
         if values["dry-run"]:
             print(f"Would link {directory}/{node.major}:{node.minor} to {node.source}", file=sys.stderr)
         else:
-            host.make_char_link(node, directory)
+            make_char_link(node, directory)

@@ -17,7 +17,7 @@ from gpu_runtime.linux import files
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.syscalls import fd_path
 from gpu_runtime.node import procfs
-from gpu_runtime.node.driver.catalog import CONSUMER_BRANDS
+from gpu_runtime.node.model import is_consumer_model
 from gpu_runtime.plan.image import COMPAT_DIR, EGL_PROFILE
 from gpu_runtime.plan.loader import compat_wins, plan_loader
 from gpu_runtime.plan.make import egl_profile
@@ -39,11 +39,7 @@ def enable_compat(root: Root, driver_version: str, settings: Settings) -> None:
     # A hook should not start NVML, and procfs has no brand, so the model's name has to tell.
     minors = _minors(root)
     models = [gpu.model for gpu in procfs.list_gpus(settings.host_root) if gpu.minor in minors]
-    if compat and compat_wins(
-        compat,
-        driver_version,
-        on_consumer_gpu=any(word in CONSUMER_BRANDS for model in models for word in model.lower().split()),
-    ):
+    if compat and compat_wins(compat, driver_version, on_consumer_gpu=any(map(is_consumer_model, models))):
         root.write(_COMPAT_DROP_IN, f"{COMPAT_DIR}\n".encode())
         for name, target in compat.missing_links:
             with contextlib.suppress(OSError):  # in a volume, which is not ours to change

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.node import procfs
-from gpu_runtime.node.model import Node, imex_path, mig_capabilities
+from gpu_runtime.node.model import BRANDS, Node, imex_path, mig_capabilities
 from gpu_runtime.plan.devices import node_paths, shared_devices
 from gpu_runtime.plan.select import select_accelerators
 from gpu_runtime.request.model import Request
-
-_SPELLINGS = "NVS GRID GeForce TITAN vApps vPC vCS vWS CloudGaming QuadroRTX NvidiaRTX GeForceRTX TitanRTX"
-_BRANDS = {name.lower(): name for name in _SPELLINGS.split()}
 
 
 def info(node: Node, *, csv: bool) -> str:
@@ -21,7 +18,7 @@ def info(node: Node, *, csv: bool) -> str:
             "Device Index": str(gpu.index),
             "Device Minor": str(gpu.minor),
             "Model": gpu.name,
-            "Brand": _BRANDS.get(gpu.brand, gpu.brand.capitalize()),
+            "Brand": BRANDS[gpu.brand].container_cli,
             "GPU UUID": gpu.uuid,
             "Bus Location": gpu.bus_id.rjust(16, "0"),
             "Architecture": gpu.compute_capability,

@@ -5,8 +5,7 @@ from __future__ import annotations
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.base.versions import parse_version
 from gpu_runtime.linux.machine import MUSL_PATH_FILE
-from gpu_runtime.node.driver.catalog import CONSUMER_BRANDS
-from gpu_runtime.node.model import Accelerator, Node
+from gpu_runtime.node.model import CONSUMER_BRANDS, Accelerator, Node
 from gpu_runtime.plan.image import (
     COMPAT_DIR,
     DRIVER_DIRS,

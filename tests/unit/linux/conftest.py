@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests.harness.compiler import compile_library
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 
 
 @pytest.fixture(scope="session")

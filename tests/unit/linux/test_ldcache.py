@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_runtime.linux import ldcache, machine
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 from tests.unit.properties import mutations, seeded
 
 LDCONFIG = next(

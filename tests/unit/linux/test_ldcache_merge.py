@@ -9,7 +9,7 @@ from gpu_runtime.base import limits
 from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.ldcache import EMPTY, Entry, merge_entries, read_entries
 from tests.harness.compiler import compile_library
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 from tests.harness.runtimes import find_program
 from tests.unit.properties import mutations, seeded
 

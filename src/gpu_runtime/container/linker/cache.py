@@ -13,7 +13,7 @@ from gpu_runtime.container.links import replace_with_link
 from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.machine import CACHE_FLAGS, ELF_MACHINES
-from gpu_runtime.node.driver.catalog import stem
+from gpu_runtime.node.driver.contents import stem
 from gpu_runtime.plan.image import COMPAT_DIR, DRIVER_DIRS, LINKER_CACHE, LINKER_CONF, Image, Volume
 from gpu_runtime.plan.model import DriverDirectory, Plan
 
