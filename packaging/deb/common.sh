@@ -15,11 +15,19 @@ systemd_runs() {
     [ -d /run/systemd/system ]
 }
 
-# The value that the installed launcher gives one of its variables, or nothing.
-launcher_value() (
-    value=
-    eval "$(sed -n "s/^$1=/value=/p" "$launcher" 2>/dev/null | head -n 1)"
-    printf %s "$value"
+# Prints a field of the installed launcher's header, `config` or `runtime`, or nothing.
+launcher_field() (
+    if grep -qs '^#: template=' "$launcher"; then
+        sed -n "s/^#: $1=//p" "$launcher"
+        return
+    fi
+    # The launchers of release 0.1 have no header, and hold the same facts in two assignments.
+    gr_remembered='' gr_shortcut=''
+    eval "$(grep -sE -m 2 '^gr_(remembered|shortcut)=' "$launcher")"
+    case $1 in
+    config) printf '%s\n' "$gr_remembered" ;;
+    runtime) printf '%s\n' "${gr_shortcut#*|}" ;;
+    esac
 )
 
 # dpkg does not know of these files, and would keep the directories that hold them.

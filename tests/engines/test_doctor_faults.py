@@ -228,7 +228,7 @@ FAULTS = [
         "launchers.other-config",
         "warning",
         "uses /etc/passwd",
-        lambda s: s.edit(LAUNCHER, "gr_remembered=''", "gr_remembered=/etc/passwd"),
+        lambda s: s.edit(LAUNCHER, "#: config=", "#: config=/etc/passwd"),
     ),
     Fault(
         "launchers.missing",

@@ -1,4 +1,8 @@
-"""Renders the `sh` launchers from the templates in hooks/."""
+"""Renders the `sh` launchers from the templates in hooks/, and reads back what an installed one depends on.
+
+A launcher begins with a header of `#: NAME=VALUE` lines, with no quoting. doctor and the .deb's scripts read
+that, so the code below it is free to change.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gpu_runtime
-from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.config import load
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.install import shortcut
+from gpu_runtime.install import fast_path
 from gpu_runtime.linux import files
-from gpu_runtime.linux.programs import SYSTEM_PATH, find_programs, is_ours
+from gpu_runtime.linux.programs import LAUNCHER_MARK, SYSTEM_PATH, find_programs, is_ours
 from gpu_runtime.linux.python import python_command
 from gpu_runtime.oci import cmdline
 from gpu_runtime.oci.editor import RECORD
@@ -22,80 +26,131 @@ from gpu_runtime.request.sources import MOUNT_DIR
 
 WRAPPER = "gpu-runtime"
 HOOK = "gpu-runtime-hook"
-# Each with its template.
+DOCKER_HOOK = "nvidia-container-runtime-hook"
+# The names that `--replace-nvidia` takes, and the template of each.
 NVIDIA_NAMES = {
     **dict.fromkeys((f"nvidia-container-runtime{mode}" for mode in ("", ".cdi", ".legacy")), WRAPPER),
-    "nvidia-container-runtime-hook": HOOK,
+    DOCKER_HOOK: HOOK,
     **dict.fromkeys(("nvidia-cdi-hook", "nvidia-ctk", "nvidia-container-cli"), "nvidia-command"),
 }
+FIRST_BYTES = b"#!/bin/sh\n" + LAUNCHER_MARK
+_LAST_LINE = "#: end\n"
+_PACKAGE = Path(gpu_runtime.__file__).parent
 
 
 class Launcher(NamedTuple):
     name: str
     text: str
     mtime_ns: int | None
+    """The configuration's, by which the launcher tells that its values still hold."""
+
+
+class Header(NamedTuple):
+    """What a launcher says of itself."""
+
+    template: str
+    python: str
+    entry: str
+    """The file of the module that it calls."""
+    config: str
+    """The configuration that it remembers, or "" if it searches the usual places."""
+    runtime: str
+    """The low-level runtime, when it was written."""
 
 
 def has_nvidia_names(bin_dir: str) -> bool:
     """Whether `--replace-nvidia` has been used there. Docker gets the hook's name without it."""
-    return any(
-        is_ours(os.path.join(bin_dir, name)) for name, source in NVIDIA_NAMES.items() if source != HOOK
-    )
-
-
-def template(name: str) -> str:
-    package = Path(gpu_runtime.__file__).parent
-    # A wheel carries hooks/ inside the package.
-    directory = package / "_hooks" if (package / "_hooks").is_dir() else package.parents[1] / "hooks"
-    return (directory / name).read_text()
-
-
-def _system_program(name: str) -> str:
-    found = find_programs(name, SYSTEM_PATH) or find_programs(name)
-    if not found:
-        raise Refusal(f"the launchers need {name}, which is not installed. Install it.")
-    return found[0]
-
-
-def _patterns(flags: tuple[str, ...], suffix: str = "") -> str:
-    return " | ".join(f"{'-' if len(flag) == 1 else '--'}{flag}{suffix}" for flag in flags)
+    return any(is_ours(os.path.join(bin_dir, name)) for name in NVIDIA_NAMES if name != DOCKER_HOOK)
 
 
 def render_launchers(config: str, settings: Settings, nvidia_dir: str = "") -> list[Launcher]:
-    """With `nvidia_dir`, also those that take the names of NVIDIA's commands in that directory."""
+    """Renders the wrapper and the hook, and with `nvidia_dir` also NVIDIA's commands for that directory."""
     searched = config in ("", load.SYSTEM_CONFIG, load.INCUMBENT_CONFIG) and not os.environ.get(load.VARIABLE)
-    quoted = {
-        "REMEMBERED_CONFIG": "" if searched else config,
+    python = [*python_command("gpu_runtime.cli.launch"), "1"]
+    entry = str(_PACKAGE / "cli/launch.py")
+    header = Header("", python[0], entry, "" if searched else config, fast_path.runtime_path(settings))
+    words = {
+        "INTERPRETER": header.python,
+        "ENTRY_MODULE": header.entry,
+        "REMEMBERED_CONFIG": header.config,
+        "RUNTIME": header.runtime,
+        "MARKERS": fast_path.grep_arguments(settings),
         "INSTALLED_CONFIG": config,
         "SYSTEM_CONFIG": load.SYSTEM_CONFIG,
         "INCUMBENT_CONFIG": load.INCUMBENT_CONFIG,
-        "SHORTCUT": shortcut.shortcut(settings),
         "STATE_DIR": settings.state_dir,
-        "RECORD_NAME": shortcut.RECORD_NAME,
-        "ENTRY_MODULE": str(Path(gpu_runtime.__file__).parent / "cli/launch.py"),
+        "CACHE_NAME": fast_path.CACHE_NAME,
+        "BIN_DIR": nvidia_dir,
         "GREP": _system_program("grep"),
         "ENV": _system_program("env"),
         "MOUNT_MARKER": os.path.basename(MOUNT_DIR),
         "GRANT_MARKER": RECORD,
     }
-    values = {
-        **{name: shlex.quote(value) for name, value in quoted.items()},
-        "PYTHON": shlex.join([*python_command("gpu_runtime.cli.launch"), "1"]),
-        "INTERPRETER": shlex.quote(python_command("")[0]),
+    shared = {
+        **{name: shlex.quote(word) for name, word in words.items()},
         "CREATING_VERBS": " | ".join(cmdline.CREATING_VERBS),
-        "GLOBAL_VALUE_FLAGS": _patterns(cmdline.GLOBAL_VALUE_FLAGS),
-        "GLOBAL_WHOLE_FLAGS": f"{_patterns(cmdline.GLOBAL_SWITCHES)} | {_patterns(cmdline.GLOBAL_VALUE_FLAGS, '=*')}",
-        "VERB_VALUE_FLAGS": _patterns(cmdline.VERB_VALUE_FLAGS),
-        "VERB_WHOLE_FLAGS": f"{_patterns(cmdline.VERB_SWITCHES)} | {_patterns(cmdline.VERB_VALUE_FLAGS, '=*')}",
+        **_flag_patterns("GLOBAL", cmdline.GLOBAL_VALUE_FLAGS, cmdline.GLOBAL_SWITCHES),
+        **_flag_patterns("VERB", cmdline.VERB_VALUE_FLAGS, cmdline.VERB_SWITCHES),
     }
     status = files.status_of(config)
-
-    def render(name: str, source: str, **more: str) -> Launcher:
-        text = re.sub("@([A-Z_]+)@", lambda found: (values | more)[found[1]], template(f"{source}.sh.in"))
-        return Launcher(name, text, status and status.st_mtime_ns)
-
-    launchers = [render(name, name) for name in (WRAPPER, HOOK)]
-    for name, source in NVIDIA_NAMES.items() if nvidia_dir else ():
-        python = values["PYTHON"] + " as-nvidia" * (source in (WRAPPER, HOOK))
-        launchers.append(render(name, source, PYTHON=python, NAME=name, BIN_DIR=shlex.quote(nvidia_dir)))
+    launchers = []
+    for name, template in {WRAPPER: WRAPPER, HOOK: HOOK, **(NVIDIA_NAMES if nvidia_dir else {})}.items():
+        as_nvidia = name in NVIDIA_NAMES and template in (WRAPPER, HOOK)
+        own = {
+            "NAME": name,
+            "HEADER": _header_lines(header._replace(template=template)),
+            "PYTHON": shlex.join([*python, "as-nvidia"] if as_nvidia else python),
+        }
+        launchers.append(Launcher(name, _fill(template, shared | own), status and status.st_mtime_ns))
     return launchers
+
+
+def _fill(template: str, values: dict[str, str]) -> str:
+    # A wheel carries hooks/ inside the package.
+    directory = _PACKAGE / "_hooks" if (_PACKAGE / "_hooks").is_dir() else _PACKAGE.parents[1] / "hooks"
+    text = (directory / f"{template}.sh.in").read_text()
+    return re.sub("@([A-Z_]+)@", lambda placeholder: values[placeholder[1]], text) + _LAST_LINE
+
+
+def _system_program(name: str) -> str:
+    found = find_programs(name, SYSTEM_PATH) or find_programs(name)
+    if not found:
+        cause = f"the launchers need {name}, which is not installed"
+        raise Refusal(cause, cure="Install it.", code="install.program-missing")
+    return found[0]
+
+
+def _flag_patterns(group: str, value_flags: tuple[str, ...], switches: tuple[str, ...]) -> dict[str, str]:
+    """Gives `case` patterns for the flags that take the next word, and for those that are whole in one."""
+    takes_next = [f"--{flag}" for flag in value_flags]
+    whole = [f"-{flag}" if len(flag) == 1 else f"--{flag}" for flag in switches]
+    whole += [f"{flag}=*" for flag in takes_next]
+    return {f"{group}_VALUE_FLAGS": " | ".join(takes_next), f"{group}_WHOLE_FLAGS": " | ".join(whole)}
+
+
+def _header_lines(header: Header) -> str:
+    # A line break would end the comment, and the rest of the path would run as a command.
+    if broken := next((path for path in header if "\n" in path), None):
+        cause = f"a launcher cannot hold the path {quoted(broken, 200)}, which has a line break"
+        raise Refusal(cause, cure="Use a plainer one.", code="install.odd-path")
+    return "\n".join(f"#: {name}={value}" for name, value in header._asdict().items())
+
+
+def read_header(text: str) -> Header | None:
+    """Reads a launcher's header. It gives None if the launcher has been cut short, or the header spoilt."""
+    fields = dict(re.findall(r"(?m)^#: (\w+)=(.*)", text))
+    if not fields:
+        return _infer_header(text)
+    if _LAST_LINE not in text or not fields.keys() >= set(Header._fields):
+        return None
+    return Header(*(fields[name] for name in Header._fields))
+
+
+def _infer_header(text: str) -> Header | None:
+    """Reads the same facts from the code of a wrapper that release 0.1 wrote, which has no header."""
+    lines = (r"^\s*exec (.*) wrapper ", r"\[ ! -r (.*) \]; then", "^gr_remembered=(.*)", "^gr_shortcut=(.*)")
+    try:
+        python, entry, config, values = (shlex.split(re.findall(line, text, re.M)[0])[0] for line in lines)
+    except (IndexError, ValueError):
+        return None
+    return Header(WRAPPER, python, entry, config, values.partition("|")[2])

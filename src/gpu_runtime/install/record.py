@@ -1,4 +1,4 @@
-"""What `install` did for one bin directory, so that `uninstall` can undo it. See docs/installing.md.
+"""The install record: what `install` did for one bin directory, so that `uninstall` can undo it.
 
 Its place does not depend on our configuration: `state-dir` is lost at each boot and may be deleted at any
 time, and `uninstall` has to work when the configuration is broken or gone.
@@ -13,8 +13,22 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from voluptuous import Coerce, Maybe, Required
+
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.install.engines import ENGINES, Change
+from gpu_runtime.config.validation import (
+    Validator,
+    all_of,
+    check,
+    integer,
+    list_of,
+    one_of,
+    rule,
+    table,
+    text,
+)
+from gpu_runtime.install.engines import ENGINES
+from gpu_runtime.install.engines.engine import KeyChange
 from gpu_runtime.install.transaction import File, Link, Step, content_of, missing_directories, rewrite
 from gpu_runtime.linux import identity
 from gpu_runtime.linux.programs import SYSTEM_PATH
@@ -22,17 +36,20 @@ from gpu_runtime.linux.programs import SYSTEM_PATH
 FORMAT_VERSION = 1
 
 
-class EngineFile(NamedTuple):
+class EditedFile(NamedTuple):
+    """An engine's file that we edited."""
+
     engine: str
     config: str
     """The file that the operator named, which can differ from the one that was edited."""
     original: bytes | None
     written: str
-    changes: tuple[Change, ...]
+    """The digest of what we left. While it matches, `original` can simply be put back."""
+    changes: tuple[KeyChange, ...]
 
 
-class Kept(NamedTuple):
-    """What a program of ours replaced: a link to `link`, or else the file that is now at `copy`."""
+class Backup(NamedTuple):
+    """What an executable of ours replaced: a link to `link`, or else the file that is now at `copy`."""
 
     link: str = ""
     copy: str = ""
@@ -41,17 +58,20 @@ class Kept(NamedTuple):
     mtime_ns: int | None = None
 
 
-class Placed(NamedTuple):
+class Executable(NamedTuple):
+    """A launcher or a link that we put in place."""
+
     written: str
-    kept: Kept | None
+    backup: Backup | None
 
 
 @dataclass
-class Record:
+class InstallRecord:
     bin_dir: str
     saved: bytes | None = None
-    engines: dict[str, EngineFile] = field(default_factory=dict)
-    programs: dict[str, Placed] = field(default_factory=dict)
+    """The record as it is on disk."""
+    engines: dict[str, EditedFile] = field(default_factory=dict)
+    executables: dict[str, Executable] = field(default_factory=dict)
     directories: list[str] = field(default_factory=list)
 
     @property
@@ -65,16 +85,28 @@ def digest(content: bytes | File | Link) -> str:
     return "sha256:" + hashlib.sha256(content.data if isinstance(content, File) else content).hexdigest()
 
 
-def default_bin_dir() -> str:
+def local_bin_dir() -> str:
+    """Gives this user's directory for programs that belong to no package."""
     return "/usr/local/bin" if identity.is_real_root() else os.path.expanduser("~/.local/bin")
 
 
+def system_bin_dir() -> str:
+    """Gives root's bin directory. Under the .deb, it is that of the launchers which upgrades renew."""
+    return "/usr/bin" if __file__.startswith("/usr/lib/gpu-runtime/") else "/usr/local/bin"
+
+
+def default_bin_dir() -> str:
+    """Gives the default of `install --bin-dir`. Root of a user namespace counts as root only for the .deb."""
+    is_debs = os.geteuid() == 0 and system_bin_dir() == "/usr/bin"
+    return system_bin_dir() if is_debs else local_bin_dir()
+
+
 def _usual_bin_dirs() -> tuple[str, ...]:
-    return SYSTEM_PATH if identity.is_real_root() else (default_bin_dir(),)
+    return SYSTEM_PATH if identity.is_real_root() else (local_bin_dir(),)
 
 
 def record_path(bin_dir: str) -> str:
-    """A bin directory out of the usual holds its own record, so a private installation writes nowhere else."""
+    """Gives the record's place. An unusual directory holds its own, so that nothing is written elsewhere."""
     real = os.path.realpath(bin_dir)
     if real not in map(os.path.realpath, _usual_bin_dirs()):
         return os.path.join(real, ".gpu-runtime-install.json")
@@ -85,68 +117,81 @@ def record_path(bin_dir: str) -> str:
 
 
 def recorded_bin_dirs() -> list[str]:
-    return [each for each in _usual_bin_dirs() if os.path.exists(record_path(each))]
+    return [directory for directory in _usual_bin_dirs() if os.path.exists(record_path(directory))]
 
 
-def load_record(bin_dir: str) -> Record:
-    """An empty one, if there is none."""
+def _object(build: Any, **fields: Any) -> Validator:
+    """Accepts an object that has all these fields, and calls `build` with their values, in this order."""
+    has_fields = table({Required(name): validator for name, validator in fields.items()}, allow_unknown=True)
+    return all_of(has_fields, lambda found: build(*(found[name] for name in fields)))
+
+
+def _tuple_of(item: Validator) -> Validator:
+    return all_of(list_of(item), Coerce(tuple))
+
+
+_BASE64 = all_of(text, lambda encoded: base64.b64decode(encoded, validate=True))
+_OWNER = all_of(_tuple_of(integer()), rule("a user and a group", lambda ids: len(ids) == 2))
+_CHANGE = _object(KeyChange, key=_tuple_of(text), before=object, after=object, existing=integer())
+_BACKUP = _object(Backup, link=text, copy=text, mode=integer(), owner=Maybe(_OWNER), mtime_ns=Maybe(int))
+_EDITED_FILE = _object(
+    EditedFile,
+    engine=one_of(*ENGINES),
+    config=text,
+    original=Maybe(_BASE64),
+    written=text,
+    changes=_tuple_of(_CHANGE),
+)
+_RECORD = _object(
+    lambda *parts: parts,
+    engines=table({str: _EDITED_FILE}),
+    programs=table({str: _object(Executable, written=text, kept=Maybe(_BACKUP))}),
+    directories=list_of(text),
+)
+
+
+def load_record(bin_dir: str) -> InstallRecord:
+    """Loads the record of a bin directory, or gives an empty one if there is none."""
     path = record_path(bin_dir)
     content = content_of(path)
     if content is None:
-        return Record(bin_dir)
-    without = (
-        "Or delete it: `uninstall` then still removes our entries, but cannot bring back what they replaced."
-    )
+        return InstallRecord(bin_dir)
+
+    def refusal(cause: str, cure: str) -> Refusal:
+        cure += " Or delete it: `uninstall` then still removes our entries, but cannot bring back what they replaced."
+        return Refusal(cause, cure=cure, code="install.unusable-record")
+
     # It names files to write, and what to write in them.
     if isinstance(content, Link) or content.mode & 0o022 or os.lstat(path).st_uid not in (0, os.geteuid()):
-        raise Refusal(
-            f"others can change the install record {path}. Run this as its owner, with mode 600. {without}"
-        )
+        raise refusal(f"others can change the install record {path}", "Run this as its owner, with mode 600.")
     try:
         document = json.loads(content.data)
-        if document["version"] != FORMAT_VERSION:
-            raise Refusal(
-                f"the install record {path} has format {document['version']}, and this gpu-runtime reads "
-                f"{FORMAT_VERSION}. Use the release that wrote it. {without}"
+        version = check(document, _object(int, version=integer()))
+        if version != FORMAT_VERSION:
+            cause = (
+                f"the install record {path} has format {version}, and this gpu-runtime reads {FORMAT_VERSION}"
             )
-        return Record(
-            bin_dir,
-            content.data,
-            {name: _engine_file(each) for name, each in document["engines"].items()},
-            {name: _placed(each) for name, each in document["programs"].items()},
-            [str(each) for each in document["directories"]],
-        )
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise Refusal(f"the install record {path} is damaged. Restore it from a backup. {without}") from None
+            raise refusal(cause, "Use the release that wrote it.")
+        return InstallRecord(bin_dir, content.data, *check(document, _RECORD))
+    except (ValueError, RecursionError) as error:
+        raise refusal(
+            f"the install record {path} is damaged: {error}", "Restore it from a backup."
+        ) from error
 
 
-def _engine_file(fields: dict[str, Any]) -> EngineFile:
-    if fields["engine"] not in ENGINES:
-        raise KeyError(fields["engine"])
-    original = None if fields["original"] is None else base64.b64decode(fields["original"], validate=True)
-    changes = tuple(Change(**{**each, "key": tuple(each["key"])}) for each in fields["changes"])
-    return EngineFile(fields["engine"], fields["config"], original, fields["written"], changes)
-
-
-def _placed(fields: dict[str, Any]) -> Placed:
-    kept = fields["kept"] and Kept(**fields["kept"])
-    return Placed(
-        fields["written"], kept and kept._replace(owner=kept.owner and (kept.owner[0], kept.owner[1]))
-    )
-
-
-def note_directories(record: Record, paths: list[str]) -> None:
+def note_directories(record: InstallRecord, paths: list[str]) -> None:
+    """Adds to the record the directories that writing these paths will create."""
     created = (directory for path in paths for directory in missing_directories(path))
     record.directories = sorted({*record.directories, *created})
 
 
-def save_steps(record: Record) -> list[Step]:
-    """Launchers can be told by their text, so they alone need no record."""
+def save_steps(record: InstallRecord) -> list[Step]:
+    """Plans to write the record, or to remove it. Launchers can be told by their text, so they alone need none."""
     own = (os.path.join(record.bin_dir, ""), os.path.join(os.path.realpath(record.bin_dir), ""))
     needed = record.engines or any(
-        each.kept or not path.startswith(own) for path, each in record.programs.items()
+        executable.backup or not path.startswith(own) for path, executable in record.executables.items()
     )
-    if not needed and not (record.saved and record.programs):
+    if not needed and not (record.saved and record.executables):
         return rewrite(record.path, record.saved, None, "record")
     note_directories(record, [record.path])
     document = {
@@ -154,18 +199,18 @@ def save_steps(record: Record) -> list[Step]:
         "bin_dir": os.path.realpath(record.bin_dir),
         "engines": {
             path: {
-                **each._asdict(),
-                "original": None if each.original is None else base64.b64encode(each.original).decode(),
-                "changes": [change._asdict() for change in each.changes],
+                **file._asdict(),
+                "original": None if file.original is None else base64.b64encode(file.original).decode(),
+                "changes": [change._asdict() for change in file.changes],
             }
-            for path, each in record.engines.items()
+            for path, file in record.engines.items()
         },
         "programs": {
-            path: {"written": each.written, "kept": each.kept and each.kept._asdict()}
-            for path, each in record.programs.items()
+            path: {"written": written, "kept": backup and backup._asdict()}
+            for path, (written, backup) in record.executables.items()
         },
         "directories": record.directories,
     }
-    # An engine's file can hold registry passwords.
     data = json.dumps(document, indent=2, default=str).encode() + b"\n"
+    # Only its owner may read it, since an engine's file can hold registry passwords.
     return rewrite(record.path, record.saved, data, "record", 0o600)

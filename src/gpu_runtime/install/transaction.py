@@ -7,7 +7,7 @@ import os
 import signal
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal, reason
@@ -32,16 +32,20 @@ class Link(NamedTuple):
 Content = File | Link | None
 
 
+Role = Literal["program", "engine", "record"]
+
+
 class Step(NamedTuple):
+    """The change of one path. None stands for nothing there."""
+
     path: str
     before: Content
     after: Content
-    role: str
-    """"program", "engine" or "record"."""
+    role: Role
 
 
 def content_of(path: str) -> Content:
-    """What is at `path` itself: a link is not followed."""
+    """Reads what is at `path` itself, without following a link."""
     try:
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):
@@ -50,8 +54,8 @@ def content_of(path: str) -> Content:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        cure = "Run as root" if isinstance(error, PermissionError) else "Move it away"
-        raise Refusal(f"cannot read {reason(error)}. {cure}.") from None
+        cure = "Run as root." if isinstance(error, PermissionError) else "Move it away."
+        raise Refusal(f"cannot read {reason(error)}", cure=cure, code="install.unreadable") from error
     try:
         attributes = tuple((name, os.getxattr(path, name)) for name in sorted(os.listxattr(path)))
     except OSError:
@@ -60,8 +64,10 @@ def content_of(path: str) -> Content:
     return File(data, stat.S_IMODE(status.st_mode), owner, status.st_mtime_ns, attributes)
 
 
-def rewrite(path: str, before: bytes | None, after: bytes | None, role: str, mode: int = 0o644) -> list[Step]:
-    """New bytes for the file that `path` leads to, which keeps its owner and mode. No step if they are the same."""
+def rewrite(
+    path: str, before: bytes | None, after: bytes | None, role: Role, mode: int = 0o644
+) -> list[Step]:
+    """Plans new bytes, if they differ, for the file that `path` leads to. That keeps its owner and mode."""
     if before == after:
         return []
     path = os.path.realpath(path)
@@ -76,13 +82,13 @@ def rewrite(path: str, before: bytes | None, after: bytes | None, role: str, mod
 
 
 def missing_directories(path: str) -> list[str]:
-    """Those that writing `path` creates, outermost first."""
+    """Lists the directories that writing `path` would create, outermost first."""
     parent = os.path.dirname(path)
     return [] if os.path.lexists(parent) else [*missing_directories(parent), parent]
 
 
 def carry_out(steps: Sequence[Step], spare_directories: Iterable[str] = ()) -> None:
-    """In order. Then removes those of `spare_directories` that are empty."""
+    """Takes the steps in order, or none of them. Then it removes the `spare_directories` that are empty."""
     for step in steps:
         _check(step)
     done: list[Step] = []
@@ -99,29 +105,29 @@ def carry_out(steps: Sequence[Step], spare_directories: Iterable[str] = ()) -> N
             stuck = _roll_back(done)
             _remove_empty(made)
             outcome = f"These could not be put back: {', '.join(stuck)}" if stuck else "Nothing was changed"
-            raise Refusal(f"cannot write {reason(error)}. {outcome}. Mend that, and try again.") from None
+            cure = f"{outcome}. Mend that, and try again."
+            raise Refusal(f"cannot write {reason(error)}", cure=cure, code="install.unwritable") from error
         _remove_empty(spare_directories)
 
 
 def _check(step: Step) -> None:
     directory = os.path.dirname([*missing_directories(step.path), step.path][0])
-    if not os.path.isdir(directory):
-        raise Refusal(f"cannot write {step.path}: {directory} is not a directory. Name another place.")
-    if not os.access(directory, os.W_OK | os.X_OK):
-        read_only = os.statvfs(directory).f_flag & os.ST_RDONLY
-        cause, cure = (
-            ("is read-only", "Name") if read_only else ("is not yours to write to", "Run as root, or name")
-        )
-        raise Refusal(
-            f"cannot write {step.path}: {directory} {cause}. {cure} another place with "
-            f"{'--engine-config' if step.role == 'engine' else '--bin-dir'}."
-        )
+    if not os.path.isdir(directory) or not os.access(directory, os.W_OK | os.X_OK):
+        flag = "--engine-config" if step.role == "engine" else "--bin-dir"
+        if not os.path.isdir(directory):
+            fault, cure = "is not a directory", "Name another place."
+        elif os.statvfs(directory).f_flag & os.ST_RDONLY:
+            fault, cure = "is read-only", f"Name another place with {flag}."
+        else:
+            fault, cure = "is not yours to write to", f"Run as root, or name another place with {flag}."
+        raise Refusal(f"cannot write {step.path}: {directory} {fault}", cure=cure, code="install.unwritable")
     if content_of(step.path) != step.before:
         raise _changed_meanwhile(step.path)
 
 
 def _changed_meanwhile(path: str) -> Refusal:
-    return Refusal(f"something else changed {path} just now, so nothing was written. Try again.")
+    cause = f"something else changed {path} just now, so nothing was written"
+    return Refusal(cause, cure="Try again.", code="install.changed-meanwhile")
 
 
 @contextlib.contextmanager
@@ -148,7 +154,10 @@ def _put(path: str, content: Content) -> None:
 
 
 def _roll_back(done: list[Step]) -> list[str]:
-    """Stops at a file that it cannot put back, since that may need the launchers and the record before it."""
+    """Undoes steps from the last, and lists the paths that stay changed.
+
+    It stops at a file that it cannot put back, since that may need the launchers and the record before it.
+    """
     while done:
         try:
             _put(done[-1].path, done[-1].before)

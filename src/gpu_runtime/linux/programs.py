@@ -9,17 +9,20 @@ LAUNCHER_MARK = b"# gpu-runtime launcher"
 
 
 def find_programs(name: str, directories: tuple[str, ...] = ()) -> list[str]:
-    """Along PATH and then the system's directories, unless others are given. Never in the working directory."""
+    """Lists the executables of that name in `directories`, or else along PATH and then SYSTEM_PATH.
+
+    A relative directory is skipped, because the working directory is often a bundle.
+    """
     if "/" in name:
         candidates = [name]
     else:
         searched = directories or (*os.environ.get("PATH", "").split(":"), *SYSTEM_PATH)
-        candidates = [os.path.join(each, name) for each in dict.fromkeys(searched) if each.startswith("/")]
+        candidates = [os.path.join(place, name) for place in dict.fromkeys(searched) if place.startswith("/")]
     return [path for path in candidates if os.access(path, os.X_OK) and os.path.isfile(path)]
 
 
 def is_ours(path: str) -> bool:
-    """One of our launchers or entry points, under whatever name, or a script that calls one."""
+    """Whether the file is one of our launchers or entry points, under any name, or a script that calls one."""
     try:
         with open(path, "rb", buffering=0) as file:
             head = file.read(4096)

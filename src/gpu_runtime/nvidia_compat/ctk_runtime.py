@@ -9,10 +9,11 @@ from functools import partial
 from gpu_runtime.base import flags
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.flags import Flag
-from gpu_runtime.install import engines
 from gpu_runtime.install.add import plan_engine
+from gpu_runtime.install.engines import find_engine
+from gpu_runtime.install.engines.engine import Registration
 from gpu_runtime.install.launchers import WRAPPER
-from gpu_runtime.install.record import default_bin_dir
+from gpu_runtime.install.record import local_bin_dir
 from gpu_runtime.install.transaction import carry_out
 from gpu_runtime.linux.programs import find_programs, is_ours
 from gpu_runtime.nvidia_compat.ctk import Context
@@ -46,38 +47,33 @@ def _configure(context: Context, arguments: list[str]) -> None:
     flags.no_operands("runtime configure", operands)
     for name, usual in (("config-source", "file"), ("config-mode", "config-file")):
         if values[name] not in (None, "", usual):
-            raise Refusal(
-                f"gpu-runtime cannot honour --{name}={quoted(values[name])}. Only {usual} is supported."
-            )
-    engine = values["runtime"] or "docker"
-    path = os.path.abspath(values["config"]) if values["config"] else engines.default_path(engine)
+            cause = f"gpu-runtime cannot honour --{name}={quoted(values[name])}"
+            raise Refusal(cause, cure=f"Only {usual} is supported.", code="command.unsupported")
+    engine_name = values["runtime"] or "docker"
+    engine = find_engine(engine_name)
+    path = os.path.abspath(values["config"]) if values["config"] else engine.default_path()
     # All our names are the one wrapper, and under its own name `uninstall` recognises it after an edit by hand.
     named = values["nvidia-runtime-path"]
-    program = (
-        named
-        if named and not any(map(is_ours, find_programs(named)))
-        else os.path.join(context.bin_dir, WRAPPER)
-    )
-    wanted = engines.Wanted(
-        program,
-        values["nvidia-runtime-name"] or "nvidia",
-        values["nvidia-set-as-default"],
-        values["cdi.enabled"],
-        True,
+    is_foreign = named and not any(map(is_ours, find_programs(named)))
+    ours = Registration(
+        program=named if is_foreign else os.path.join(context.bin_dir, WRAPPER),
+        name=values["nvidia-runtime-name"] or "nvidia",
+        as_default=values["nvidia-set-as-default"],
+        enable_cdi=values["cdi.enabled"],
+        replace=True,
     )
     if values["dry-run"]:
-        sys.stdout.buffer.write(engines.configure(engine, path, wanted, lambda _: False).after)
+        sys.stdout.buffer.write(engine.add_runtime(path, ours).after)
         return
     # A user who sets up a rootless engine cannot write to the record of root's installation.
-    outcome = plan_engine(
-        context.bin_dir if os.access(context.bin_dir, os.W_OK) else default_bin_dir(), engine, path, wanted
-    )
-    carry_out(outcome.steps, outcome.spare_directories)
-    for each in outcome.engines:
+    bin_dir = context.bin_dir if os.access(context.bin_dir, os.W_OK) else local_bin_dir()
+    changeset = plan_engine(bin_dir, engine_name, path, ours)
+    carry_out(changeset.steps, changeset.spare_directories)
+    for report in changeset.engines:
         print(
-            f"Wrote updated config to {each.file}"
-            + (f". It takes effect after: {each.restart}" if each.restart else ""),
+            f"Wrote updated config to {report.file}"
+            + (f". It takes effect after: {report.restart}" if report.restart else ""),
             file=sys.stderr,
         )
-    for warning in outcome.warnings:
+    for warning in changeset.warnings:
         print(f"warning: {warning}", file=sys.stderr)

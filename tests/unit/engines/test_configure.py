@@ -7,8 +7,8 @@ import pytest
 import tomlkit
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.install import engines
-from gpu_runtime.install.engines import Wanted
+from gpu_runtime.install.engines import ENGINES
+from gpu_runtime.install.engines.engine import Registration
 
 REPO = Path(__file__).parents[3]
 OURS = "/usr/local/bin/gpu-runtime"
@@ -23,9 +23,9 @@ def write(path, text):
 
 
 def configure(engine, path, **options):
-    edit = engines.configure(engine, str(path), Wanted(OURS, **options))
+    edit = ENGINES[engine].add_runtime(str(path), Registration(OURS, **options))
     write(Path(edit.path), edit.after.decode())
-    again = engines.configure(engine, str(path), Wanted(OURS, **options))
+    again = ENGINES[engine].add_runtime(str(path), Registration(OURS, **options))
     assert (again.path, again.after) == (edit.path, edit.after)
     return edit
 
@@ -110,7 +110,9 @@ def test_containerd_keeps_runc_when_the_file_had_no_runtimes(tmp_path, text):
 
 def test_containerd_loses_the_version_line_that_only_we_needed(tmp_path):
     edit = configure("containerd", write(tmp_path / "config.toml", "oom_score = 0\n"), as_default=True)
-    assert engines.unconfigure("containerd", edit.path, edit.after, OURS.__eq__, edit.changes) == edit.before
+    assert (
+        ENGINES["containerd"].remove_runtimes(edit.path, edit.after, OURS.__eq__, edit.changes) == edit.before
+    )
 
 
 def test_containerd_is_edited_in_the_import_that_would_override_the_main_file(tmp_path):
@@ -118,7 +120,7 @@ def test_containerd_is_edited_in_the_import_that_would_override_the_main_file(tm
     cri = write(tmp_path / "conf.d/10-cri.toml", runc_config())
     write(tmp_path / "conf.d/20-other.toml", "oom_score = 1\n")
     assert configure("containerd", main).path == str(cri)
-    assert engines.read_setup("containerd", str(main)).runtimes["nvidia"] == (OURS, str(cri))
+    assert ENGINES["containerd"].read(str(main)).runtimes["nvidia"] == (OURS, str(cri))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,7 @@ def test_k3s_and_rke2_get_a_template(tmp_path, name, version, plugin, template, 
     assert edit.path == str(generated.with_name(template))
     assert generated.read_text() == runc_config(version, plugin)
     assert f"`default-runtime: nvidia` to /etc/rancher/{name}/config.yaml" in edit.warnings[0]
-    assert engines.restart_command("containerd", str(generated)) == f"systemctl restart {service}"
+    assert ENGINES["containerd"].restart_command(str(generated)) == f"systemctl restart {service}"
 
     base, *lines = edit.after.decode().splitlines()
     assert base == '{{ template "base" . }}'
@@ -154,7 +156,7 @@ def test_k3s_and_rke2_get_a_template(tmp_path, name, version, plugin, template, 
     options = toml(generated)["plugins"][plugin]["containerd"]["runtimes"]["nvidia"]["options"]
     assert options == {"SystemdCgroup": True, "BinaryName": OURS}
     assert configure("containerd", generated).after == edit.after
-    assert engines.unconfigure("containerd", edit.path, edit.after, OURS.__eq__, created=True) is None
+    assert ENGINES["containerd"].remove_runtimes(edit.path, edit.after, OURS.__eq__, created=True) is None
 
 
 def test_a_runtime_that_k3s_defines_is_not_defined_twice(tmp_path):
@@ -183,7 +185,7 @@ def test_a_later_drop_in_is_edited_since_it_would_win(tmp_path):
     with pytest.raises(Refusal, match=r"99-nvidia\.toml already has a runtime named nvidia"):
         configure("crio", path)
     assert configure("crio", path, replace=True).path == str(theirs)
-    assert engines.read_setup("crio", str(path)).runtimes["nvidia"].program == OURS
+    assert ENGINES["crio"].read(str(path)).runtimes["nvidia"].program == OURS
 
 
 def test_podman_keeps_its_commented_defaults(tmp_path):
@@ -193,14 +195,18 @@ def test_podman_keeps_its_commented_defaults(tmp_path):
     path = write(tmp_path / "containers.conf", text)
     edit = configure("podman", path, as_default=True)
     assert toml(path)["engine"] == {"runtime": "nvidia", "runtimes": {"nvidia": [OURS]}}
-    assert engines.unconfigure("podman", str(path), edit.after, OURS.__eq__, edit.changes) == text.encode()
+    assert (
+        ENGINES["podman"].remove_runtimes(str(path), edit.after, OURS.__eq__, edit.changes) == text.encode()
+    )
 
 
 @pytest.mark.parametrize(
     "name", ["docker-daemon.json", "containerd-v2.toml", "containerd-v3.toml", "crio.conf", "podman.conf"]
 )
 def test_the_examples_are_what_install_would_leave(name):
-    edit = engines.configure(Path(name).stem.partition("-")[0], str(REPO / "config" / name), Wanted(OURS))
+    edit = ENGINES[Path(name).stem.partition("-")[0]].add_runtime(
+        str(REPO / "config" / name), Registration(OURS)
+    )
     assert (edit.after, edit.warnings) == (edit.before, ())
 
 

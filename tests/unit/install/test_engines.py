@@ -13,14 +13,21 @@ from typer.testing import CliRunner
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl import install as commands
-from gpu_runtime.install import add, engines, programs, record, transaction
+from gpu_runtime.install import add, executables, record, transaction
+from gpu_runtime.install.engines import ENGINES
 from gpu_runtime.linux import files, identity
+from tests.harness.needs import shared_path
 
-SAMPLES = Path(__file__).parents[4] / "shared/samples"
 CRI = 'plugins."io.containerd.grpc.v1.cri".containerd'
 THEIRS = {
-    "docker": '{\n  "default-runtime": "other",\n  "runtimes": {\n    "other": {"path": "/o"},\n'
-    '    "nvidia": {"path": "/n", "runtimeArgs": []}\n  }\n}\n',
+    "docker": json.dumps(
+        {
+            "default-runtime": "other",
+            "runtimes": {"other": {"path": "/o"}, "nvidia": {"path": "/n", "runtimeArgs": []}},
+        },
+        indent=2,
+    )
+    + "\n",
     "containerd": f'# Ours.\nversion = 2\n[{CRI}]\ndefault_runtime_name = "other" # why\n'
     f'[{CRI}.runtimes.other]\n[{CRI}.runtimes.nvidia.options]\n# theirs\nBinaryName = "/n"\n',
     "crio": '[crio.runtime]\ndefault_runtime = "other"\n[crio.runtime.runtimes.nvidia]\nruntime_path = "/n"\n',
@@ -62,8 +69,8 @@ class Host:
         return self.run("uninstall", *self.flags(engine), *flags)
 
     def setup_of(self, engine):
-        setup = engines.read_setup(engine, str(self.file(engine)))
-        return {name: each.program for name, each in setup.runtimes.items()}, setup.default
+        setup = ENGINES[engine].read(str(self.file(engine)))
+        return {name: entry.program for name, entry in setup.runtimes.items()}, setup.default
 
     def edit(self, engine):
         self.file(engine, edited(engine, self.file(engine).read_text()))
@@ -185,9 +192,8 @@ def test_moving_to_another_bin_dir_never_brings_the_old_launcher_back(host, engi
 
 
 @pytest.mark.parametrize("engine", ["docker", "containerd"])
-@pytest.mark.parametrize(("mark", "codec"), [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")])
-def test_encoding_line_endings_mode_owner_and_link_are_kept(host, engine, mark, codec):
-    original = mark + THEIRS[engine].replace("\n", "\r\n").encode(codec)
+def test_the_byte_order_mark_line_endings_mode_owner_and_link_are_kept(host, engine):
+    original = codecs.BOM_UTF8 + THEIRS[engine].replace("\n", "\r\n").encode()
     link, real = host.file(engine, original), host.root / "real"
     link.rename(real)
     link.symlink_to("../../real")
@@ -196,12 +202,32 @@ def test_encoding_line_endings_mode_owner_and_link_are_kept(host, engine, mark, 
     os.chown(real, *owner)
     host.install(engine, "--name", "gpu")
     assert host.setup_of(engine)[0]["gpu"] == host.launcher
-    text = real.read_bytes().decode(codec)
+    text = real.read_bytes().decode()
     assert text[0] == "\ufeff" and text.count("\n") == text.count("\r\n")
     assert link.is_symlink()
     assert (real.stat().st_mode & 0o777, real.stat().st_uid, real.stat().st_gid) == (0o640, *owner)
     host.uninstall()
     assert link.is_symlink() and real.read_bytes() == original
+
+
+@every_engine
+def test_utf16_is_refused_with_the_cure(host, engine):
+    host.file(engine, THEIRS[engine].encode("utf-16"))
+    with pytest.raises(Refusal, match="save the file as UTF-8"):
+        host.install(engine, "--name", "gpu")
+
+
+def test_a_utf16_file_that_an_earlier_release_edited_gets_its_bytes_back(host):
+    original, written = (
+        text.encode("utf-16")
+        for text in ("{}", json.dumps({"runtimes": {"nvidia": {"path": host.launcher}}}))
+    )
+    path = str(host.file("docker", written))
+    earlier = record.load_record(str(host.bin))
+    earlier.engines[path] = record.EditedFile("docker", path, original, record.digest(written), ())
+    transaction.carry_out(record.save_steps(earlier))
+    host.uninstall()
+    assert host.file("docker").read_bytes() == original
 
 
 def test_a_dry_run_shows_a_diff_and_what_to_restart(host):
@@ -260,7 +286,7 @@ def test_undoing_one_engine_keeps_the_launchers_and_the_other_engines(host):
     assert os.readlink(host.bin / "nvidia-container-runtime-hook") == "gpu-runtime-hook"
     host.run("uninstall", "--engine", "docker", "--bin-dir", host.bin)
     assert not host.file("docker").exists()
-    assert sorted(each.name for each in host.bin.glob("[!.]*")) == ["gpu-runtime", "gpu-runtime-hook"]
+    assert sorted(entry.name for entry in host.bin.glob("[!.]*")) == ["gpu-runtime", "gpu-runtime-hook"]
     assert host.setup_of("podman")[0] == {"nvidia": host.launcher}
 
 
@@ -303,10 +329,10 @@ def test_a_replaced_program_comes_back_unless_its_package_was_upgraded(host, is_
     path.write_bytes(b"\x7fELF old")
     path.chmod(0o751)
     before = host.snapshot()
-    kept = record.load_record(str(host.bin))
-    steps = programs.place(kept, str(path), transaction.Link(host.launcher))
-    record.note_directories(kept, [step.path for step in steps])
-    transaction.carry_out(record.save_steps(kept) + steps)
+    installed = record.load_record(str(host.bin))
+    steps = executables.place(installed, str(path), transaction.Link(host.launcher))
+    record.note_directories(installed, [step.path for step in steps])
+    transaction.carry_out(record.save_steps(installed) + steps)
     if is_upgraded:
         path.unlink()
         path.write_bytes(b"\x7fELF new")
@@ -317,7 +343,17 @@ def test_a_replaced_program_comes_back_unless_its_package_was_upgraded(host, is_
 
 @pytest.mark.parametrize(
     ("text", "mode", "words"),
-    [("{", 0o600, "damaged"), ('{"version": 2}', 0o600, "has format 2"), ("{}", 0o666, "others can change")],
+    [
+        ("{", 0o600, "damaged"),
+        ("[]", 0o600, "damaged"),
+        (
+            '{"version": 1, "engines": {}, "programs": {"/p": {"written": 1, "kept": null}}, "directories": []}',
+            0o600,
+            r"damaged: programs./p.written must be text",
+        ),
+        ('{"version": 2}', 0o600, "has format 2"),
+        ("{}", 0o666, "others can change"),
+    ],
 )
 def test_a_record_that_cannot_be_trusted_is_refused(host, text, mode, words):
     path = Path(record.record_path(str(host.bin)))
@@ -330,16 +366,16 @@ def test_a_record_that_cannot_be_trusted_is_refused(host, text, mode, words):
 def test_the_usual_places_of_root_and_of_a_user(host, monkeypatch):
     monkeypatch.setattr(identity, "is_real_root", lambda: True)
     assert record.record_path("/usr/local/bin") == "/var/lib/gpu-runtime/install-usr-local-bin.json"
-    assert engines.default_path("docker") == "/etc/docker/daemon.json"
+    assert ENGINES["docker"].default_path() == "/etc/docker/daemon.json"
 
     monkeypatch.setattr(identity, "is_real_root", lambda: False)
     monkeypatch.setenv("HOME", str(host.root))
     for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME"):
         monkeypatch.delenv(name, raising=False)
     before = host.snapshot()
-    assert "systemctl --user restart docker" in host.run(
-        "install", "--engine", "docker", "--engine", "podman"
-    )
+    output = host.run("install", "--engine", "docker", "--engine", "podman")
+    assert "systemctl --user restart docker" in output
+    assert "only rootless Docker reads" in output and "only rootless Podman" not in output
     assert (host.root / ".local/state/gpu-runtime/install.json").stat().st_mode & 0o777 == 0o600
     assert (host.root / ".config/containers/containers.conf.d/99-gpu-runtime.conf").exists()
     host.run("uninstall", "--bin-dir", host.root / ".local/bin")
@@ -360,9 +396,7 @@ def test_flags_that_do_not_fit_are_refused(host, flags, words):
 
 
 def copy_sample(host, engine, name):
-    if not (SAMPLES / name).exists():
-        pytest.skip("the shared samples are not here")
-    shutil.copyfile(SAMPLES / name, host.file(engine, ""))
+    shutil.copyfile(shared_path(f"samples/{name}"), host.file(engine, ""))
     return host.file(engine)
 
 

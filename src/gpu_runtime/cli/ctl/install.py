@@ -1,3 +1,5 @@
+"""`gpu-runtime-ctl install` and `uninstall`."""
+
 from __future__ import annotations
 
 import os
@@ -12,31 +14,24 @@ from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_warnings
 from gpu_runtime.config.load import find_config, load_settings, settings_or_defaults
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.install import engines
 from gpu_runtime.install.add import plan_install
-from gpu_runtime.install.engines.read import find_engine
+from gpu_runtime.install.changeset import Changeset, unified_diff
+from gpu_runtime.install.engines import ENGINES, find_engine
+from gpu_runtime.install.engines.engine import Registration
 from gpu_runtime.install.launchers import WRAPPER
-from gpu_runtime.install.outcome import Outcome, unified_diff
 from gpu_runtime.install.record import default_bin_dir
 from gpu_runtime.install.remove import plan_uninstall
 from gpu_runtime.install.transaction import Link, Step, carry_out
-from gpu_runtime.linux import identity
 from gpu_runtime.node import host, procfs
 from gpu_runtime.node.driver import kept
 
 Engines = Annotated[
     list[str] | None,
-    typer.Option("--engine", metavar="ENGINE", help=f"{', '.join(engines.ENGINES)}. Can be repeated."),
+    typer.Option("--engine", metavar="ENGINE", help=f"{', '.join(ENGINES)}. Can be repeated."),
 ]
 EngineConfig = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="The engine's configuration, if it is not in the usual place."),
-]
-BinDir = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DIR", help="The launchers' directory: /usr/local/bin, or ~/.local/bin if not root."
-    ),
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the changes as a diff, and make none.")]
 
@@ -44,7 +39,10 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the changes as a d
 def install(
     engine: Engines = None,
     engine_config: EngineConfig = None,
-    bin_dir: BinDir = None,
+    bin_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The launchers' directory.", show_default=default_bin_dir()),
+    ] = None,
     name: Annotated[str, typer.Option(help="What the engine calls the runtime.")] = "nvidia",
     set_as_default: Annotated[
         bool, typer.Option("--set-as-default", help="Use it for containers that name no runtime.")
@@ -62,7 +60,9 @@ def install(
     dry_run: DryRun = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write the launchers that an engine calls, and add them to each engine that is named.
+    """Write the launchers, and add them to engines.
+
+    A launcher is the script that an engine calls in place of runc. With no --engine, no engine is changed.
 
     \b
     Examples:
@@ -77,27 +77,28 @@ def install(
         ("--name", name != "nvidia"),
     ):
         if given and not chosen:
-            raise Refusal(f"{flag} changes an engine's configuration. Name the engine with --engine.")
+            cause = f"{flag} changes an engine's configuration"
+            raise Refusal(cause, cure="Name the engine with --engine.", code="command.usage")
     directory = os.path.abspath(bin_dir or default_bin_dir())
-    wanted = engines.Wanted(
-        os.path.join(directory, WRAPPER), name, set_as_default, enable_cdi, replace_nvidia
-    )
-    paths = {each: path or engines.default_path(each) for each, path in chosen.items()}
+    ours = Registration(os.path.join(directory, WRAPPER), name, set_as_default, enable_cdi, replace_nvidia)
+    paths = {kind: path or ENGINES[kind].default_path() for kind, path in chosen.items()}
     config = find_config()
     settings = load_settings(config)
-    outcome = plan_install(directory, config, settings, paths, wanted)
-    for each in outcome.engines:
-        if "--user" in each.restart and not engine_config and not identity.is_real_root():
-            title = find_engine(each.engine).title
-            outcome.warnings.append(
-                f"only rootless {title} reads {each.file}. For the system's, run as root."
+    changeset = plan_install(directory, config, settings, paths, ours)
+    for report in changeset.engines:
+        kind = ENGINES[report.engine]
+        # An engine with no daemon is rootless for this user in any case.
+        if kind.service and not engine_config and kind.is_rootless(paths[report.engine]):
+            changeset.warnings.append(
+                f"only rootless {kind.title} reads {report.file}. For the system's, run as root."
             )
-    _finish(outcome, dry_run, as_json, "Nothing to change: it is installed already.")
+    _finish(changeset, dry_run, as_json, "Nothing to change: it is installed already.")
     if not dry_run:
         _keep_driver(settings)
 
 
 def _keep_driver(settings: Settings) -> None:
+    """Copies the loaded driver's files, if `keep-driver` is on. A failure does not undo the installation."""
     try:
         if directory := kept.keep_driver(settings):
             print(f"Kept the loaded driver's files in {directory}", file=sys.stderr)
@@ -111,31 +112,36 @@ def _keep_driver(settings: Settings) -> None:
 def uninstall(
     engine: Engines = None,
     engine_config: EngineConfig = None,
-    bin_dir: BinDir = None,
+    bin_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The launchers' directory, if not all that can be found."),
+    ] = None,
     dry_run: DryRun = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Undo install: for the engines that are named, or else for all of them and then the launchers.
+    """Undo install.
+
+    It does so for the engines that are named, or else for all of them and then the launchers.
 
     \b
     Examples:
       sudo gpu-runtime-ctl uninstall --engine docker
       sudo gpu-runtime-ctl uninstall --dry-run
     """
-    outcome = plan_uninstall(
+    changeset = plan_uninstall(
         os.path.abspath(bin_dir) if bin_dir else "", _engine_files(engine, engine_config)
     )
     settings = settings_or_defaults(find_config())
-    gone = {step.path for step in outcome.steps if step.role == "program" and step.after is None}
+    gone = {step.path for step in changeset.steps if step.role == "program" and step.after is None}
     for path, spec in load_registry(settings.cdi_spec_dirs).specs.items():
         if gone.intersection(hook["path"] for hook in spec.get("containerEdits", {}).get("hooks", ())):
-            outcome.warnings.append(
+            changeset.warnings.append(
                 f"the CDI spec {path} calls a hook that is now gone. Remove it, or write it again."
             )
     if not dry_run and not engine:
         kept.free_kept(settings)
     _finish(
-        outcome,
+        changeset,
         dry_run,
         as_json,
         "Nothing to undo. If install had --bin-dir or --engine-config, give them here.",
@@ -143,42 +149,47 @@ def uninstall(
 
 
 def _engine_files(names: list[str] | None, config: Path | None) -> dict[str, str]:
+    """Maps each engine that is named to its --engine-config, or to ""."""
     chosen = dict.fromkeys(names or (), os.path.abspath(config) if config else "")
     for name in chosen:
         find_engine(name)
     if config and len(chosen) != 1:
-        raise Refusal("--engine-config is one engine's file. Give exactly one --engine with it.")
+        cause = "--engine-config is one engine's file"
+        raise Refusal(cause, cure="Give exactly one --engine with it.", code="command.usage")
     return chosen
 
 
-def _finish(outcome: Outcome, dry_run: bool, as_json: bool, if_nothing: str) -> None:
+def _finish(changeset: Changeset, dry_run: bool, as_json: bool, if_nothing: str) -> None:
+    """Carries the changes out, unless this is a dry run, and reports them."""
     if not dry_run:
-        carry_out(outcome.steps, outcome.spare_directories)
-    restarts = list(dict.fromkeys(each.restart for each in outcome.engines if each.changed and each.restart))
+        carry_out(changeset.steps, changeset.spare_directories)
+    restarts = list(
+        dict.fromkeys(report.restart for report in changeset.engines if report.changed and report.restart)
+    )
     if as_json:
         print_json(
             {
                 "dry_run": dry_run,
-                "changes": [_as_json(step) for step in outcome.steps],
+                "changes": [_as_json(step) for step in changeset.steps],
                 "engines": [
-                    {"engine": each.engine, "file": each.file, "changed": each.changed}
-                    for each in outcome.engines
+                    {"engine": report.engine, "file": report.file, "changed": report.changed}
+                    for report in changeset.engines
                 ],
                 "restart": restarts,
-                "warnings": outcome.warnings,
+                "warnings": changeset.warnings,
             }
         )
         return
-    shown = [step for step in outcome.steps if step.role != "record"]
-    for step in shown:
+    visible = [step for step in changeset.steps if step.role != "record"]
+    for step in visible:
         print(_in_words(step, dry_run))
         if dry_run and step.role == "engine":
             print(unified_diff(step), end="")
-    if not shown:
+    if not visible:
         print(if_nothing)
     for command in restarts:
         print(f"{'It would take' if dry_run else 'It takes'} effect after: {command}")
-    print_warnings(outcome.warnings)
+    print_warnings(changeset.warnings)
 
 
 def _action(step: Step) -> str:

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import sys
 from collections.abc import Iterator
 
 from gpu_runtime.config import load
-from gpu_runtime.diagnostics.doctor.finding import (
-    Finding,
-    failure,
-    ok,
-    warning,
-)
+from gpu_runtime.diagnostics.doctor.finding import Finding, failure, ok, warning
 from gpu_runtime.diagnostics.doctor.host import Host
-from gpu_runtime.install.launchers import HOOK, NVIDIA_NAMES, WRAPPER, has_nvidia_names
-from gpu_runtime.install.record import default_bin_dir
+from gpu_runtime.install.launchers import (
+    FIRST_BYTES,
+    HOOK,
+    NVIDIA_NAMES,
+    WRAPPER,
+    has_nvidia_names,
+    read_header,
+)
+from gpu_runtime.install.record import default_bin_dir, system_bin_dir
 from gpu_runtime.linux import files, identity
-from gpu_runtime.linux.programs import LAUNCHER_MARK, find_programs
+from gpu_runtime.linux.programs import find_programs
 
 
 def check(host: Host) -> Iterator[Finding]:
+    """Checks each launcher that an engine names, and those in the usual directory or on PATH."""
     named = {
         engine.locate(program) or program: engine.title
         for engine in host.engines
@@ -43,27 +45,21 @@ def check(host: Host) -> Iterator[Finding]:
 
 
 def _launcher_text(path: str) -> str:
+    """Gives the file's text if it is a launcher, or else ""."""
     text = files.read_text(path) or ""
-    return text if text.startswith(f"#!/bin/sh\n{LAUNCHER_MARK.decode()}") else ""
+    return text if text.startswith(FIRST_BYTES.decode()) else ""
 
 
-def _words(text: str, pattern: str) -> list[str]:
-    found = re.search(pattern, text, re.MULTILINE)
-    try:
-        return shlex.split(found[1]) if found else []
-    except ValueError:
-        return []
-
-
-def _install(host: Host, path: str) -> str:
+def _install_command(host: Host, path: str) -> str:
+    """Gives the command that writes this launcher again."""
     directory = os.path.dirname(path)
     variable = f"{load.VARIABLE}={shlex.quote(host.config)} " if os.environ.get(load.VARIABLE) else ""
-    flag = "" if directory in ("", "/usr/local/bin") else f" --bin-dir {shlex.quote(directory)}"
+    flag = "" if directory in ("", system_bin_dir()) else f" --bin-dir {shlex.quote(directory)}"
     return f"sudo {variable}gpu-runtime-ctl install{flag}"
 
 
 def _faults(host: Host, path: str, caller: str) -> Iterator[Finding]:
-    install, text = _install(host, path), _launcher_text(path)
+    install, text = _install_command(host, path), _launcher_text(path)
     if not os.access(path, os.X_OK):
         cause = f"{path} is missing or not executable" + (f", and {caller} calls it" if caller else "")
         yield failure("launchers.missing", cause, "Write it again.", install)
@@ -72,8 +68,8 @@ def _faults(host: Host, path: str, caller: str) -> Iterator[Finding]:
         cause = f"{caller} calls {path}, which is no launcher, so each call to the runtime may start Python"
         yield warning("launchers.bypassed", cause, "Let install set the engine up, with --engine.")
         return
-    python, remembered = _words(text, r"^\s*exec (.*) wrapper "), _words(text, r"^gr_remembered=(.*)")
-    if not python or not remembered:
+    header = read_header(text)
+    if not header or header.template != WRAPPER:
         # NVIDIA's command names are launchers of another shape, which pass the call on to ours.
         if os.path.basename(path) == WRAPPER:
             yield failure("launchers.damaged", f"{path} has been cut or edited", "Write it again.", install)
@@ -82,27 +78,27 @@ def _faults(host: Host, path: str, caller: str) -> Iterator[Finding]:
     if not os.access(hook, os.X_OK):
         yield failure("launchers.missing", f"{hook} is missing or not executable", "Write it again.", install)
 
-    entry = "".join(_words(text, r"\[ ! -r (.*) \]; then")[:1])
-    if gone := next((each for each in (python[0], entry) if each and _is_gone(each)), None):
+    needed = (header.python, header.entry)
+    if gone := next(filter(_is_gone, needed), None):
         cause = f"{path} needs {gone}, which is gone, so no GPU container starts"
         yield failure("launchers.python-gone", cause, "Write the launchers again.", install)
-    elif _environment(python[0]) != _environment(sys.executable):
-        cause = f"{path} runs {python[0]}, but this is {sys.executable}"
+    elif _environment(header.python) != _environment(sys.executable):
+        cause = f"{path} runs {header.python}, but this is {sys.executable}"
         yield warning(
             "launchers.other-python", cause, "If this is the installation to use, switch to it.", install
         )
-    elif closed := next(
-        (each for each in (python[0], entry) if each and _is_closed_to_others(path, each)), None
-    ):
+    elif closed := next((file for file in needed if _is_closed_to_others(path, file)), None):
         cause = f"{path} needs {closed}, which other users cannot reach, so their GPU containers fail"
         yield warning(
             "launchers.root-only", cause, "For rootless engines, install with a Python that all can run."
         )
-    yield from _config_faults(host, path, remembered[0], install)
+    yield from _config_faults(host, path, header.config, install)
     yield from _overwritten(os.path.dirname(path), install)
 
 
 def _is_closed_to_others(launcher: str, needed: str) -> bool:
+    """Whether other users can run the launcher, but cannot reach a file that it needs."""
+
     def is_open(path: str) -> bool:
         return identity.can_traverse(os.path.dirname(os.path.realpath(path)), -1, -1)
 
@@ -119,7 +115,7 @@ def _overwritten(bin_dir: str, install: str) -> Iterator[Finding]:
 
 
 def _is_gone(path: str) -> bool:
-    """A file in a directory that we may not enter is not."""
+    """Whether the file surely does not exist. One in a directory that we may not enter might."""
     try:
         os.stat(path)
     except OSError as error:
@@ -128,11 +124,12 @@ def _is_gone(path: str) -> bool:
 
 
 def _environment(python: str) -> tuple[str, str]:
-    """Every virtual environment links to the same interpreter, so the directory counts too."""
+    """Identifies a Python. Every virtual environment links to one interpreter, so the directory counts too."""
     return os.path.realpath(os.path.dirname(python)), os.path.realpath(python)
 
 
 def _config_faults(host: Host, path: str, remembered: str, install: str) -> Iterator[Finding]:
+    """Checks that the launcher's configuration exists, and is the one that doctor has been checking."""
     if not remembered and not os.environ.get(load.VARIABLE):
         return
     theirs = remembered or next(filter(os.path.lexists, (load.SYSTEM_CONFIG, load.INCUMBENT_CONFIG)), "")

@@ -1,31 +1,34 @@
-"""Reading and editing the configuration of Docker, containerd, CRI-O and Podman.
+"""Reads and edits the configuration of container engines. Nothing here runs an engine, or writes a file.
 
-Nothing here writes: an edit is a value, which `install.transaction` carries out.
+To add an engine, write a subclass of `engine.Engine` in a file of its own, and give it a line in ENGINES.
 """
 
-from gpu_runtime.install.engines.edit import configure, unconfigure
-from gpu_runtime.install.engines.model import Change, Edit, Runtime, Setup, Wanted
-from gpu_runtime.install.engines.read import (
-    ENGINES,
-    config_files,
-    default_path,
-    programs_in,
-    read_setup,
-    restart_command,
-)
+from gpu_runtime.base.errors import Refusal, quoted
+from gpu_runtime.install.engines import containerd, crio, docker, podman
+from gpu_runtime.install.engines.engine import Engine, EngineConfig
 
-__all__ = [
-    "ENGINES",
-    "Change",
-    "Edit",
-    "Runtime",
-    "Setup",
-    "Wanted",
-    "config_files",
-    "configure",
-    "default_path",
-    "programs_in",
-    "read_setup",
-    "restart_command",
-    "unconfigure",
-]
+ENGINES: dict[str, Engine] = {
+    "docker": docker.Docker(),
+    "containerd": containerd.Containerd(),
+    "crio": crio.Crio(),
+    "podman": podman.Podman(),
+}
+
+
+def find_engine(name: str) -> Engine:
+    if name not in ENGINES:
+        cure = f"Choose from {', '.join(ENGINES)}."
+        raise Refusal(f"there is no engine {quoted(name)}", cure=cure, code="command.unknown-engine")
+    return ENGINES[name]
+
+
+def default_path(engine: str) -> str:  # TRANSITIONAL: doctor
+    return ENGINES[engine].default_path()
+
+
+def restart_command(engine: str, path: str) -> str:  # TRANSITIONAL: doctor
+    return ENGINES[engine].restart_command(path)
+
+
+def read_setup(engine: str, path: str) -> EngineConfig:  # TRANSITIONAL: doctor
+    return ENGINES[engine].read(path)

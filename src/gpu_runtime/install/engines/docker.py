@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from gpu_runtime.install.engines import jsontext, tree
+from gpu_runtime.install.engines import keypath
 from gpu_runtime.install.engines.document import Document
-from gpu_runtime.install.engines.engine import Engine
-from gpu_runtime.install.engines.model import Layout, Wanted
-from gpu_runtime.install.engines.tree import Table
+from gpu_runtime.install.engines.engine import Engine, Keys, Registration
+from gpu_runtime.install.engines.keypath import Table
+from gpu_runtime.install.engines.syntax import JSON
 
 SNAP_CONFIG = "/var/snap/docker/current/config/daemon.json"
 
 
 class Docker(Engine):
     title = "Docker"
-    syntax = jsontext
+    syntax = JSON
+    calls_nvidia_hook = True
     service = "docker"
     system_path = "/etc/docker/daemon.json"
     user_path = "docker/daemon.json"
@@ -24,17 +25,17 @@ class Docker(Engine):
     def restart_command(self, path: str) -> str:
         return "snap restart docker" if path == SNAP_CONFIG else super().restart_command(path)
 
-    def layout(self, layers: list[Document]) -> Layout:
-        return Layout(("runtimes",), ("default-runtime",), ("features", "cdi"))
+    def keys(self, layers: list[Document]) -> Keys:
+        return Keys(("runtimes",), ("default-runtime",), ("features", "cdi"))
 
     def program_of(self, entry: Any) -> str:
-        return str(entry.get("path") or tree.get(entry, ("options", "BinaryName")) or "")
+        return str(entry.get("path") or keypath.get(entry, ("options", "BinaryName")) or "")
 
-    def entry(self, data: Table, layout: Layout, wanted: Wanted) -> Any:
-        current = tree.get(data, (*layout.runtimes, wanted.name)) or {}
+    def entry(self, data: Table, keys: Keys, ours: Registration) -> Any:
+        current = keypath.get(data, (*keys.runtimes, ours.name)) or {}
         # dockerd refuses an entry that has both a path and a shim.
-        kept = {name: value for name, value in current.items() if name not in ("runtimeType", "options")}
-        return {**kept, "path": wanted.program}
+        carried = {name: value for name, value in current.items() if name not in ("runtimeType", "options")}
+        return {**carried, "path": ours.program}
 
     def warnings(self, layers: list[Document]) -> list[str]:
         if layers[0].path == self.system_path and os.path.exists(SNAP_CONFIG):

@@ -6,9 +6,8 @@ import os
 from typing import Any
 
 from gpu_runtime.install.engines.document import Document
-from gpu_runtime.install.engines.engine import Engine, user_config, with_drop_ins
-from gpu_runtime.install.engines.model import Layout, Wanted
-from gpu_runtime.install.engines.tree import Table
+from gpu_runtime.install.engines.engine import Engine, Keys, Registration, user_config, with_drop_ins
+from gpu_runtime.install.engines.keypath import Table
 
 _SHIPPED = "/usr/share/containers/containers.conf"
 _SYSTEM = "/etc/containers/containers.conf"
@@ -35,13 +34,13 @@ class Podman(Engine):
             below = []
         return [*below, *with_drop_ins(main, path, ".conf")]
 
-    def layout(self, layers: list[Document]) -> Layout:
-        return Layout(("engine", "runtimes"), ("engine", "runtime"), None)
+    def keys(self, layers: list[Document]) -> Keys:
+        return Keys(("engine", "runtimes"), ("engine", "runtime"), None)
 
     def program_of(self, entry: Any) -> str:
-        """Podman takes the first path that exists."""
-        paths = [str(each) for each in entry]
+        # Podman takes the first path that exists.
+        paths = [str(path) for path in entry]
         return next(filter(os.path.exists, paths), paths[0] if paths else "")
 
-    def entry(self, data: Table, layout: Layout, wanted: Wanted) -> Any:
-        return [wanted.program]
+    def entry(self, data: Table, keys: Keys, ours: Registration) -> Any:
+        return [ours.program]

@@ -6,23 +6,26 @@ import difflib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpu_runtime.install.engines.document import decode
 from gpu_runtime.install.transaction import Content, File, Step
 
 
-class EngineOutcome(NamedTuple):
+class EngineReport(NamedTuple):
+    """What happens to one engine's file, for the operator."""
+
     engine: str
     file: str
     changed: bool
     restart: str
+    """The command after which a change takes effect, or "" if none is needed."""
 
 
 @dataclass
-class Outcome:
+class Changeset:
     steps: list[Step] = field(default_factory=list)
-    engines: list[EngineOutcome] = field(default_factory=list)
+    engines: list[EngineReport] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     spare_directories: list[str] = field(default_factory=list)
+    """Those that `install` created, which go if the steps leave them empty."""
 
 
 def unified_diff(step: Step) -> str:
@@ -35,7 +38,4 @@ def unified_diff(step: Step) -> str:
 
 def _lines(content: Content) -> list[str]:
     data = content.data if isinstance(content, File) else b""
-    try:
-        return decode(data).splitlines(keepends=True)
-    except ValueError:
-        return data.decode("utf-8", "replace").splitlines(keepends=True)
+    return data.decode("utf-8-sig", "replace").splitlines(keepends=True)

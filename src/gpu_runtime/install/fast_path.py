@@ -1,0 +1,69 @@
+"""Gives the wrapper's launcher what it needs to skip Python: the runtime, and the words that mark a request.
+
+`install` writes these values into the launcher, and sets its modification time to the configuration's. When
+the two times differ, the launcher calls `refresh`, which leaves a cache that is stamped in the same way.
+Launchers outlive upgrades, so the answer and the cache are stored formats. See hooks/gpu-runtime.sh.in.
+"""
+
+from __future__ import annotations
+
+import os
+
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.load import find_config, load_settings
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.linux import cache, files
+from gpu_runtime.oci.runtime import find_runtime
+from gpu_runtime.request.sources import request_markers
+
+CACHE_NAME = "launcher-1"
+_UNKNOWN_CONFIG = "?"
+
+
+def runtime_path(settings: Settings) -> str:
+    """Finds the low-level runtime, or gives "". Every call then goes to Python, which says what is wrong."""
+    try:
+        return find_runtime(settings.runtimes)
+    except Refusal:
+        return ""
+
+
+def grep_arguments(settings: Settings) -> str:
+    """Spells the configuration's markers as arguments for grep, which the shell will split at spaces."""
+    return " ".join(f"-e{_plain_prefix(marker)}" for marker in request_markers(settings))
+
+
+def _plain_prefix(marker: str) -> str:
+    """Cuts a marker at the first character that JSON or the shell might spell in another way.
+
+    If nothing is left, it gives a quote. That is in every spec, so every container then goes to Python.
+    """
+    for position, character in enumerate(marker):
+        if not (character.isascii() and character.isalnum()) and character not in "_.-":
+            return marker[:position] or '"'
+    return marker or '"'
+
+
+def refresh(remembered_config: str, watched_config: str, cache_path: str, last_answer: str) -> str:
+    """Answers a launcher with `MARKERS|RUNTIME`, and caches that for as long as `watched_config` is unchanged.
+
+    While the configuration is broken, `last_answer` stands, so that ordinary containers keep working.
+    """
+    # This comes before the file is read, so that an edit made meanwhile leaves the cache stale.
+    status = files.status_of(watched_config)
+    try:
+        settings = load_settings(find_config(remembered_config))
+        answer = f"{grep_arguments(settings)}|{runtime_path(settings)}"
+    except Refusal:
+        answer = last_answer
+    if watched_config == _UNKNOWN_CONFIG or answer.endswith("|"):
+        return answer
+    try:
+        directory = cache.open_state_dir(os.path.dirname(cache_path), create=True)
+        data = os.fsencode(f"{watched_config}\n{answer}\n")
+        files.replace_file(
+            os.path.basename(cache_path), data, mtime_ns=status and status.st_mtime_ns, dir_fd=directory
+        )
+    except OSError:
+        pass  # the launcher will ask again
+    return answer
