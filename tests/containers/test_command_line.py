@@ -6,10 +6,10 @@ import signal
 import pytest
 
 from tests.harness.caller import Caller
+from tests.harness.fake_runc import read_handover
 from tests.harness.probe import PERMITTED
 from tests.harness.runtimes import SYSTEM_PATH
 from tests.harness.specs import asking_for, gpu_minors
-from tests.harness.witness import read_handover
 
 BUNDLE_FLAGS = [
     f"{dashes}{name}{joint}{{bundle}}" for dashes in ("-", "--") for name in ("b", "bundle") for joint in " ="
@@ -51,13 +51,13 @@ def test_run_gives_the_containers_own_output_and_status(launcher, make_bundle):
         "restore --image-path state --bundle {bundle} ID",
     ],
 )
-def test_the_verb_and_the_bundle_are_found(node, witnessed, bundle, line):
+def test_the_verb_and_the_bundle_are_found(node, fake_runc_launcher, bundle, line):
     arguments = line.format(bundle=bundle.path, relative=bundle.path.name).split()
 
-    handover = read_handover(witnessed.run(*arguments, cwd=bundle.path.parent))
+    handover = read_handover(fake_runc_launcher.run(*arguments, cwd=bundle.path.parent))
 
     assert handover.arguments == arguments
-    assert gpu_minors(bundle.spec) == {node.gpus[2].minor}
+    assert gpu_minors(bundle.spec, node) == {node.gpus[2].minor}
 
 
 def test_the_bundle_defaults_to_the_working_directory(node, launcher, make_bundle):
@@ -91,10 +91,10 @@ def test_a_bundle_path_may_hold_anything(node, launcher, make_bundle, workdir):
         "from-the-future ID",
     ],
 )
-def test_anything_else_goes_to_the_runtime_untouched(witnessed, bundle, line):
+def test_anything_else_goes_to_the_runtime_untouched(fake_runc_launcher, bundle, line):
     before = bundle.snapshot()
 
-    result = witnessed.run(*line.split(), cwd=bundle.path)
+    result = fake_runc_launcher.run(*line.split(), cwd=bundle.path)
 
     assert read_handover(result).arguments == line.split()
     assert result.stderr == ""
@@ -124,11 +124,11 @@ def test_a_container_may_be_named_create(node, run_container):
 )
 class TestTheRuntimeInherits:
     @pytest.fixture
-    def hand_over(self, witnessed, make_bundle, verb, env):
+    def hand_over(self, fake_runc_launcher, make_bundle, verb, env):
         bundle = make_bundle(env=env)
 
         def hand_over(*prefix, **options):
-            command = (*prefix, witnessed.path, verb, bundle.id)
+            command = (*prefix, fake_runc_launcher.path, verb, bundle.id)
             return read_handover(Caller().run(*command, cwd=bundle.path, **options))
 
         return hand_over

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from tests.harness.caller import without_python
+from tests.harness.fake_runc import read_handover
 from tests.harness.probe import PERMITTED
 from tests.harness.specs import asking_for, gpu_minors
-from tests.harness.witness import read_handover
 
 
 def test_a_container_lives_and_dies_with_an_empty_environment(node, make_container):
@@ -19,12 +19,14 @@ def test_a_container_lives_and_dies_with_an_empty_environment(node, make_contain
     assert container.call("state", container.id, env={}).returncode != 0
 
 
-def test_a_useless_path_is_never_consulted(node, witnessed, make_bundle):
+def test_a_useless_path_is_never_consulted(node, fake_runc_launcher, make_bundle):
     bundle = make_bundle(env=asking_for("0"))
 
-    read_handover(witnessed.run("create", "--bundle", bundle.path, bundle.id, env={"PATH": "/absent"}))
+    read_handover(
+        fake_runc_launcher.run("create", "--bundle", bundle.path, bundle.id, env={"PATH": "/absent"})
+    )
 
-    assert gpu_minors(bundle.spec) == {node.gpus[0].minor}
+    assert gpu_minors(bundle.spec, node) == {node.gpus[0].minor}
 
 
 def test_ordinary_containers_start_when_python_is_broken(make_container):
@@ -44,50 +46,54 @@ def test_a_gpu_container_does_not_start_when_python_is_broken(make_container):
 
 
 @pytest.mark.private
-def test_a_new_runtime_takes_effect_without_install(witnessed, witness, make_bundle, workdir):
+def test_a_new_runtime_takes_effect_without_install(fake_runc_launcher, fake_runc, make_bundle, workdir):
     ordinary, with_gpu = make_bundle(), make_bundle(env=asking_for("0"))
     calls = [("state", "ID"), ("create", "-b", ordinary.path, "ID"), ("create", "-b", with_gpu.path, "ID")]
-    assert read_handover(witnessed.run("state", "ID")).program == str(witness)
+    assert read_handover(fake_runc_launcher.run("state", "ID")).program == str(fake_runc)
 
     for number, call in enumerate(calls):
-        successor = shutil.copy(witness, workdir / f"successor{number}")
-        witnessed.configure({"runtimes": ["/absent/runc", str(successor)]})
+        successor = shutil.copy(fake_runc, workdir / f"successor{number}")
+        fake_runc_launcher.configure({"runtimes": ["/absent/runc", str(successor)]})
 
-        assert read_handover(witnessed.run(*call)).program == str(successor)
+        assert read_handover(fake_runc_launcher.run(*call)).program == str(successor)
 
 
 @pytest.mark.private
-def test_the_fast_path_comes_back_after_an_edit(witnessed, witness, make_bundle, workdir):
-    successor = shutil.copy(witness, workdir / "successor")
-    witnessed.configure({"runtimes": [str(successor)]})
-    read_handover(witnessed.run("state", "ID"))
+def test_the_fast_path_comes_back_after_an_edit(fake_runc_launcher, fake_runc, make_bundle, workdir):
+    successor = shutil.copy(fake_runc, workdir / "successor")
+    fake_runc_launcher.configure({"runtimes": [str(successor)]})
+    read_handover(fake_runc_launcher.run("state", "ID"))
 
     for call in (("state", "ID"), ("create", "-b", make_bundle().path, "ID")):
-        assert read_handover(without_python().run(witnessed.path, *call)).program == str(successor)
+        assert read_handover(without_python().run(fake_runc_launcher.path, *call)).program == str(successor)
 
 
 @pytest.mark.private
-def test_an_edit_still_holds_after_a_reboot_empties_the_state_directory(witnessed, witness, workdir):
-    successor = shutil.copy(witness, workdir / "successor")
-    witnessed.configure({"runtimes": [str(successor)]})
-    read_handover(witnessed.run("state", "ID"))
+def test_an_edit_still_holds_after_a_reboot_empties_the_state_directory(
+    fake_runc_launcher, fake_runc, workdir
+):
+    successor = shutil.copy(fake_runc, workdir / "successor")
+    fake_runc_launcher.configure({"runtimes": [str(successor)]})
+    read_handover(fake_runc_launcher.run("state", "ID"))
 
-    shutil.rmtree(witnessed.state_dir, ignore_errors=True)
+    shutil.rmtree(fake_runc_launcher.state_dir, ignore_errors=True)
 
-    assert read_handover(witnessed.run("state", "ID")).program == str(successor)
-
-
-@pytest.mark.private
-def test_the_runtime_is_never_the_launcher_itself(witnessed, witness, workdir):
-    (workdir / "runc").symlink_to(witnessed.path)
-    witnessed.configure({"runtimes": [str(witnessed.path), str(workdir / "runc"), str(witness)]})
-
-    assert read_handover(witnessed.run("state", "ID")).program == str(witness)
+    assert read_handover(fake_runc_launcher.run("state", "ID")).program == str(successor)
 
 
 @pytest.mark.private
-def test_a_runtime_that_has_gone_is_named(install, witness, workdir):
-    runtime = shutil.copy(witness, workdir / "short-lived")
+def test_the_runtime_is_never_the_launcher_itself(fake_runc_launcher, fake_runc, workdir):
+    (workdir / "runc").symlink_to(fake_runc_launcher.path)
+    fake_runc_launcher.configure(
+        {"runtimes": [str(fake_runc_launcher.path), str(workdir / "runc"), str(fake_runc)]}
+    )
+
+    assert read_handover(fake_runc_launcher.run("state", "ID")).program == str(fake_runc)
+
+
+@pytest.mark.private
+def test_a_runtime_that_has_gone_is_named(install, fake_runc, workdir):
+    runtime = shutil.copy(fake_runc, workdir / "short-lived")
     launcher = install(runtime)
     runtime.unlink()
 

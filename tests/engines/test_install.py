@@ -5,8 +5,9 @@ import json
 import pytest
 
 from tests.harness.archives import PLAIN_IMAGE
+from tests.harness.engine_requests import LAUNCHER
 from tests.harness.engines import Containerd, Docker, Podman
-from tests.harness.ways import LAUNCHER, assert_has_exactly, assert_has_nothing
+from tests.harness.inspection import assert_has_exactly, assert_has_nothing
 
 
 def docker_runtimes(docker):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import REPOSITORY
 from tests.harness.containers import Container
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 from tests.packaging.machine import Machine
 
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.harness import runtimes
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 from tests.harness.probe import PERMITTED
 
 UNIT = "gpu-runtime-cdi.service"

@@ -65,7 +65,7 @@ def has_nvidia_names(bin_dir: str) -> bool:
 
 def render_launchers(config: str, settings: Settings, nvidia_dir: str = "") -> list[Launcher]:
     """Renders the wrapper and the hook, and with `nvidia_dir` also NVIDIA's commands for that directory."""
-    searched = config in ("", load.SYSTEM_CONFIG, load.INCUMBENT_CONFIG) and not os.environ.get(load.VARIABLE)
+    searched = config in ("", load.SYSTEM_CONFIG, load.NVIDIA_CONFIG) and not os.environ.get(load.VARIABLE)
     python = [*python_command("gpu_runtime.cli.launch"), "1"]
     entry = str(_PACKAGE / "cli/launch.py")
     header = Header("", python[0], entry, "" if searched else config, fast_path.runtime_path(settings))
@@ -77,7 +77,7 @@ def render_launchers(config: str, settings: Settings, nvidia_dir: str = "") -> l
         "MARKERS": fast_path.grep_arguments(settings),
         "INSTALLED_CONFIG": config,
         "SYSTEM_CONFIG": load.SYSTEM_CONFIG,
-        "INCUMBENT_CONFIG": load.INCUMBENT_CONFIG,
+        "NVIDIA_CONFIG": load.NVIDIA_CONFIG,
         "STATE_DIR": settings.state_dir,
         "CACHE_NAME": fast_path.CACHE_NAME,
         "BIN_DIR": nvidia_dir,

@@ -16,7 +16,7 @@ from gpu_runtime.cli.ctl import install as commands
 from gpu_runtime.install import add, executables, record, transaction
 from gpu_runtime.install.engines import ENGINES
 from gpu_runtime.linux import files, identity
-from tests.harness.needs import shared_path
+from tests.harness.prerequisites import shared_path
 
 CRI = 'plugins."io.containerd.grpc.v1.cri".containerd'
 THEIRS = {

@@ -12,7 +12,7 @@ from gpu_runtime.base.errors import Refusal
 from gpu_runtime.diagnostics.doctor import launchers as doctor
 from gpu_runtime.install import launchers
 from tests.harness import REPOSITORY
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 
 ODD_NAME = "it's a $odd | name.yaml"
 

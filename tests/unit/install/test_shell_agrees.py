@@ -17,7 +17,7 @@ from gpu_runtime.oci import cmdline
 from gpu_runtime.oci.spec import read_request_input
 from gpu_runtime.request.read import read_requested
 from gpu_runtime.request.sources import MOUNT_DIR
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 
 SEED = 1
 # Stands in for Python. For `refresh` it notes the configuration that the shell is watching.
@@ -39,7 +39,7 @@ def launcher(write_launchers, tmp_path, monkeypatch):
     python.chmod(0o755)
     monkeypatch.setattr(launchers, "python_command", lambda module: [str(python)])
     monkeypatch.setattr(load, "SYSTEM_CONFIG", str(tmp_path / "system.yaml"))
-    monkeypatch.setattr(load, "INCUMBENT_CONFIG", str(tmp_path / "incumbent.toml"))
+    monkeypatch.setattr(load, "NVIDIA_CONFIG", str(tmp_path / "incumbent.toml"))
     return lambda **fields: write_launchers(**fields) / "gpu-runtime"
 
 
@@ -182,7 +182,7 @@ def test_usual_specs_with_no_request_skip_python(launcher, shell, tmp_path, env)
 FIND_CONFIG = """
 import json, os, sys
 from gpu_runtime.config import load
-load.SYSTEM_CONFIG, load.INCUMBENT_CONFIG = sys.argv[1:]
+load.SYSTEM_CONFIG, load.NVIDIA_CONFIG = sys.argv[1:]
 for line in sys.stdin:
     os.environ.clear()
     os.environ.update(json.loads(line))
@@ -198,7 +198,7 @@ def test_the_shell_watches_the_configuration_that_python_reads(launcher, shell, 
         lacking("user namespaces are not allowed")
     wrapper, chance = launcher(), random.Random(SEED)
     (tmp_path / "runc").unlink()  # so that the shell always asks, and thereby tells what it found
-    system = [load.SYSTEM_CONFIG, load.INCUMBENT_CONFIG]
+    system = [load.SYSTEM_CONFIG, load.NVIDIA_CONFIG]
     own = [tmp_path / directory / "gpu-runtime/config.yaml" for directory in ("home/.config", "xdg")]
     choices = {
         "HOME": [None, "", "home", *[f"{tmp_path}/home"] * 3],

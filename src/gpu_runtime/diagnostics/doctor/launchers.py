@@ -132,7 +132,7 @@ def _config_faults(host: Host, path: str, remembered: str, install: str) -> Iter
     """Checks that the launcher's configuration exists, and is the one that doctor has been checking."""
     if not remembered and not os.environ.get(load.VARIABLE):
         return
-    theirs = remembered or next(filter(os.path.lexists, (load.SYSTEM_CONFIG, load.INCUMBENT_CONFIG)), "")
+    theirs = remembered or next(filter(os.path.lexists, (load.SYSTEM_CONFIG, load.NVIDIA_CONFIG)), "")
     if remembered and _is_gone(remembered):
         cause = f"{path} remembers the configuration {remembered}, which is gone, so no GPU container starts"
         yield failure("launchers.config-gone", cause, "Restore it, or write the launchers again.", install)

@@ -85,7 +85,7 @@ def add_runtime(
         )
     lines = [
         f"# gpu-runtime: begin {ours.name}",
-        # They define a runtime for program known program on their PATH, and a table that is there twice stops containerd.
+        # They define a runtime for each known program on their PATH, and a repeated table stops containerd.
         f'{{{{ if not (index .ExtraRuntimes "{ours.name}").BinaryName }}}}',
         *render_toml((*keys.runtimes, ours.name), entry, "\n").strip().split("\n"),
         "{{ end }}",
