@@ -25,6 +25,7 @@ def read_spec(path: str) -> dict[str, Any]:
             document = documents.load_yaml(text)
         except ValueError:
             if path.endswith(".json"):
-                raise ValueError(f"it is not valid JSON: {json_error}") from json_error
+                place = documents.in_line(text, getattr(json_error, "lineno", 0))
+                raise ValueError(f"it is not valid JSON: {json_error}{place}") from json_error
             raise
     return check_spec(document)

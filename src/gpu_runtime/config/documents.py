@@ -74,7 +74,7 @@ def load_yaml(source: bytes | str) -> Any:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
-    """Words a parser's error. The line is quoted with escapes, which shows characters that cannot be seen."""
+    """Words PyYAML's error, at the line that caused it."""
     lines = [*text.splitlines(), "", ""]
     mark = error.problem_mark or error.context_mark
     line, column = (mark.line, mark.column) if mark else (0, 0)
@@ -83,7 +83,17 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
     if isinstance(error, yaml.scanner.ScannerError) and error.context_mark:
         line = error.context_mark.line  # The scanner reads on past a missing colon or an open quote.
     problem = ", ".join(filter(None, [error.context, error.problem]))
-    return LineError(line + 1, f"{problem}, in {quoted(lines[line])}" if lines[line] else problem)
+    problem += in_line(text, line + 1)
+    if line and not error.context:
+        # A line that is no `key: value` is read as plain text, and the parser stumbles only on the next.
+        problem += f", after {quoted(lines[line - 1])}"
+    return LineError(line + 1, problem)
+
+
+def in_line(text: str, number: int) -> str:
+    """Gives ", in 'LINE'" to end a parser's message. Its escapes show characters that cannot be seen."""
+    line = "".join(text.splitlines()[number - 1 : number])
+    return f", in {quoted(line)}" if line else ""
 
 
 @dataclass

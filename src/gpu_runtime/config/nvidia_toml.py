@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from gpu_runtime.config import keys
+from gpu_runtime.config import documents, keys
 from gpu_runtime.config.settings import CAPABILITIES
 from gpu_runtime.config.validation import check
 
@@ -113,7 +113,8 @@ def translate(text: str) -> tuple[dict[str, Any], dict[str, str], list[str]]:
     try:
         document = tomlkit.parse(text).unwrap()
     except (TOMLKitError, RecursionError) as error:
-        raise ValueError(f"it is not TOML: {error}") from error
+        place = documents.in_line(text, getattr(error, "line", 0))
+        raise ValueError(f"it is not TOML: {error}{place}") from error
     values, spelled, notes = {}, {}, []
     for name, value in _flatten(document):
         key = KEYS.get(name)

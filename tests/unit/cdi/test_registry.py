@@ -98,6 +98,11 @@ def test_a_broken_file_or_one_of_another_name_affects_no_other(dirs):
     assert "not valid JSON" in registry.broken[str(dirs[0] / "broken.json")]
 
 
+def test_a_comment_in_a_json_spec_is_shown_as_the_cause(dirs):
+    (dirs[0] / "x.json").write_text("// mine\n" + json.dumps(spec(), indent=2))
+    assert "in '// mine'" in load(dirs).broken[str(dirs[0] / "x.json")]
+
+
 def test_a_files_common_edits_come_once_and_first(dirs):
     both = spec(containerEdits={"env": ["COMMON=1"]})
     both["devices"] += spec(name="b", edits={"env": ["B=1"]})["devices"]

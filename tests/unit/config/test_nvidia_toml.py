@@ -67,6 +67,7 @@ def test_a_key_without_effect_is_remarked_on(text, words):
         ('supported-driver-capabilities = "cuda"', r"supported-driver-capabilities\[0\] must be"),
         (CLI + 'root = "driver"', "nvidia-container-cli.root must be an absolute path"),
         ("a = 1\nb = oops", "not TOML: .* line 2"),
+        ("```toml\na = 1", "in '```toml'"),
         (CLI + CLI, "not TOML"),
     ],
 )

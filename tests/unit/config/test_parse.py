@@ -127,7 +127,7 @@ def test_an_unknown_key_suggests_the_nearest(typed, meant):
         ("features:\n  imex: off", "but it is false"),
         ('cuda-compat: "false"', "must be true or false, but it is the text 'false'"),
         ("cuda-compat: 0", "but it is the number 0"),
-        ("version:\xa01\nhost-root: /", "line 2: mapping values are not allowed"),
+        ("version:\xa01\nhost-root: /", r"in 'host-root: /', after 'version:\xa01'"),
         ("features:\n  imex:\xa0refuse", "features must be a section"),
         ("```yaml\nhost-root: /\n```", "in '```yaml'"),
     ],
