@@ -128,8 +128,11 @@ def _directory_in(variable: str) -> str:
 
 
 def _home() -> str:
+    """Gives the caller's home directory, as the launcher's shell finds it."""
     if home := _directory_in("HOME"):
         return home
+    if os.stat("/").st_uid == os.geteuid():
+        return "/nonexistent"  # Root of a system container, whose outer uid means nothing in its passwd.
     import pwd
 
     try:

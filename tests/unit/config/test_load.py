@@ -69,6 +69,14 @@ def test_home_stands_in_for_an_empty_or_relative_config_directory(places, monkey
     assert load.find_config() == str(places["home"])
 
 
+def test_root_of_a_system_container_is_not_sought_in_passwd(monkeypatch):
+    monkeypatch.delenv("HOME")
+    monkeypatch.delenv("XDG_CONFIG_HOME")
+    monkeypatch.setattr(os, "geteuid", lambda: os.stat("/").st_uid)
+    monkeypatch.delattr("pwd.getpwuid")
+    assert load.find_config() == ""
+
+
 def test_a_relative_runtime_directory_is_ignored(monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", "relative")
     assert load.default_settings().state_dir == f"/run/user/{identity.outer_uid()}/gpu-runtime"
