@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 VARIABLE = "GPU_RUNTIME_CONFIG"
 SYSTEM_CONFIG = "/etc/gpu-runtime/config.yaml"
 NVIDIA_CONFIG = "/etc/nvidia-container-runtime/config.toml"
-INCUMBENT_CONFIG = NVIDIA_CONFIG  # TRANSITIONAL
 
 
 def find_config(remembered: str = "") -> str:
