@@ -8,7 +8,7 @@ import json
 import socket
 from typing import Any, NamedTuple
 
-from gpu_runtime.install.engines import tree
+from gpu_runtime.install.engines import keypath
 
 SECONDS = 5
 _MAX_BYTES = 1 << 24
@@ -42,7 +42,7 @@ def ask_docker(address: str) -> Runtimes:
         raise ValueError(f"it answered {response.status} {response.reason}")
     info = json.loads(body)
     return Runtimes(
-        _programs(tree.get(info, ("Runtimes",))),
+        _programs(keypath.get(info, ("Runtimes",))),
         str(info.get("DefaultRuntime", "")),
         bool(info.get("CDISpecDirs")),
     )
@@ -69,7 +69,7 @@ def ask_containerd(address: str) -> Runtimes:
             raise CriNotServed from error
         raise ValueError(client.status_text(error)) from error
     config = json.loads(status.info.get("config", "{}"))
-    programs = _programs(tree.get(config, ("containerd", "runtimes")))
+    programs = _programs(keypath.get(config, ("containerd", "runtimes")))
     return Runtimes(
         programs, str(config["containerd"].get("defaultRuntimeName", "")), bool(config.get("enableCDI"))
     )
@@ -91,6 +91,6 @@ def _programs(entries: Any) -> dict[str, str]:
     if not isinstance(entries, dict):
         raise ValueError("its answer lists no runtimes")
     return {
-        name: str(tree.get(entry, ("path",)) or tree.get(entry, ("options", "BinaryName")) or "")
+        name: str(keypath.get(entry, ("path",)) or keypath.get(entry, ("options", "BinaryName")) or "")
         for name, entry in entries.items()
     }

@@ -29,9 +29,8 @@ from gpu_runtime.diagnostics.doctor.running_engines import (
     read_engine,
     usual_config,
 )
-from gpu_runtime.install import engines
-from gpu_runtime.install.launchers import HOOK
-from gpu_runtime.install.programs import DOCKER_HOOK
+from gpu_runtime.install.engines import ENGINES
+from gpu_runtime.install.launchers import DOCKER_HOOK, HOOK
 from gpu_runtime.linux import files
 from gpu_runtime.linux.processes import others_are_hidden
 from gpu_runtime.linux.programs import is_ours
@@ -61,7 +60,7 @@ def _install_command(engine: RunningEngine, *flags: str) -> str:
 
 
 def _restart_command(engine: RunningEngine) -> str:
-    command = engines.restart_command(engine.name, engine.config)
+    command = ENGINES[engine.name].restart_command(engine.config)
     return command and _sudo(engine) + command
 
 
@@ -263,7 +262,7 @@ def _unconfirmed(engine: RunningEngine) -> Iterator[Finding]:
             _restart_command(engine),
         )
     for remark in engine.remarks:
-        yield warning("maybe-not-heeded", remark.rstrip("."), f"See that {engine.title} has gpu-runtime.")
+        yield warning("maybe-not-heeded", f"{engine.title} may not heed {engine.config}", remark)
 
 
 def check_allocation(host: Host) -> Iterator[Finding]:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.diagnostics.doctor import engine_api
 from gpu_runtime.diagnostics.doctor.engine_api import Runtimes
-from gpu_runtime.install import engines
-from gpu_runtime.install.engines import rancher, tree
+from gpu_runtime.install.engines import ENGINES, keypath, rancher
 from gpu_runtime.install.engines.docker import SNAP_CONFIG
 from gpu_runtime.install.engines.document import merged_data
 from gpu_runtime.install.engines.engine import user_config
@@ -43,7 +42,7 @@ class RunningEngine(NamedTuple):
 
     @property
     def title(self) -> str:
-        return engines.ENGINES[self.name].title
+        return ENGINES[self.name].title
 
     @property
     def runtimes(self) -> Runtimes:
@@ -83,13 +82,13 @@ def find_engines() -> list[RunningEngine]:
             if not config.endswith("/containerd/containerd.toml"):
                 found.append(_with_answer(read_engine(name, process, config)))
     if shutil.which("podman"):
-        found.append(read_engine("podman", None, engines.default_path("podman")))
-    return sorted(found, key=lambda engine: list(engines.ENGINES).index(engine.name))
+        found.append(read_engine("podman", None, ENGINES["podman"].default_path()))
+    return sorted(found, key=lambda engine: list(ENGINES).index(engine.name))
 
 
 def usual_config(name: str, process: Process) -> str:
     """Gives the file that a daemon reads when its command line names none."""
-    kind = engines.ENGINES[name]
+    kind = ENGINES[name]
     return user_config(kind.user_path) if process.uid() and kind.user_path else kind.system_path
 
 
@@ -118,7 +117,7 @@ def _config_of(name: str, process: Process) -> str:
 def read_engine(name: str, process: Process | None, config: str) -> RunningEngine:
     """Reads an engine's runtimes from its files and its command line, without asking it."""
     try:
-        setup = engines.read_setup(name, config)
+        setup = ENGINES[name].read(config)
     except Refusal as refusal:
         return RunningEngine(name, process, config, unreadable=refusal)
     programs = {runtime_name: runtime.program for runtime_name, runtime in setup.runtimes.items()}
@@ -137,7 +136,7 @@ def _with_answer(engine: RunningEngine) -> RunningEngine:
     process = engine.process
     if process is None or engine.name == "crio":
         return engine
-    data = {} if engine.unreadable else merged_data(engines.ENGINES[engine.name].load(engine.config))
+    data = {} if engine.unreadable else merged_data(ENGINES[engine.name].load(engine.config))
     try:
         if engine.name == "docker":
             return engine._replace(loaded=engine_api.ask_docker(_docker_socket(process, data)))
@@ -146,7 +145,7 @@ def _with_answer(engine: RunningEngine) -> RunningEngine:
         return engine._replace(unasked=error)
 
 
-def _docker_socket(process: Process, data: tree.Table) -> str:
+def _docker_socket(process: Process, data: keypath.Table) -> str:
     """Gives the path of dockerd's local socket. A TCP address is never used."""
     named = data.get("hosts")
     hosts = [
@@ -166,8 +165,8 @@ def _docker_socket(process: Process, data: tree.Table) -> str:
     raise ValueError("it listens on no local socket")
 
 
-def _containerd_socket(process: Process, data: tree.Table) -> str:
+def _containerd_socket(process: Process, data: keypath.Table) -> str:
     if process.uid():
         raise ValueError("its socket is in a namespace of its own")
-    named = _path_flag(process, "--address", "-address", "-a") or tree.get(data, ("grpc", "address"))
+    named = _path_flag(process, "--address", "-address", "-a") or keypath.get(data, ("grpc", "address"))
     return str(named or "/run/containerd/containerd.sock")
