@@ -9,10 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpu_runtime.kubernetes.device_plugin.api import messages
+from gpu_runtime.rpc import deviceplugin_pb2 as messages
 from gpu_runtime.simulator import build_node
 from tests.harness import sandbox
-from tests.unit.kubernetes.kubelet import GPU, Kubelet, Plugin, eventually
+from tests.harness.waiting import wait_for_value
+from tests.services.kubelet import GPU, Kubelet, Plugin
 
 TARGETS = {8: 3, 64: 10}  # by the node's GPUs
 SIZES = (1, 2, 4, 8)
@@ -63,7 +64,7 @@ def measure_node(gpus, rounds):
     kubelet.start()
     plugin = Plugin(["--plugin-dir", directory], {"GPU_RUNTIME_CONFIG": str(node.config)}, directory / "log")
     try:
-        eventually(kubelet.capacity, {GPU: gpus})
+        wait_for_value(kubelet.capacity, {GPU: gpus})
         time.sleep(3)  # for the topology and the health monitor, which start in the background
         for size in SIZES:
             empty, admit = measure_size(kubelet, size, rounds)

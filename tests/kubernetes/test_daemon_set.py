@@ -4,8 +4,9 @@ import pytest
 
 from tests.harness import REPOSITORY
 from tests.harness.archives import write_archive
-from tests.harness.cluster import GPU, running, wait_for
-from tests.harness.holdings import held_gpus, listed_uuids
+from tests.harness.cluster import GPU, running
+from tests.harness.inspection import held_gpus, listed_uuids
+from tests.harness.waiting import wait_for
 
 MANIFESTS = REPOSITORY / "packaging/kubernetes"
 NAMESPACE = "kube-system"

@@ -18,9 +18,10 @@ from tests.harness.claims import (
     example,
     write_account_kubeconfig,
 )
-from tests.harness.cluster import GPU, PLUGIN, running, wait_for
-from tests.harness.holdings import held_gpus, listed_uuids
+from tests.harness.cluster import GPU, PLUGIN, running
+from tests.harness.inspection import held_gpus, listed_uuids
 from tests.harness.probe import PERMITTED
+from tests.harness.waiting import wait_for
 
 ENFORCE = {"kubernetes": {"allocation-policy": "enforce", "exempt-namespaces": [NAMESPACE]}}
 

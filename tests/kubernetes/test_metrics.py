@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness.cluster import GPU, running
-from tests.harness.holdings import held_gpus
+from tests.harness.inspection import held_gpus
 
 
 @pytest.mark.private

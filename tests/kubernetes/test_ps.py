@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.harness.cluster import GPU, running
-from tests.harness.holdings import listed_uuids
+from tests.harness.inspection import listed_uuids
 
 MIG = "nvidia.com/mig-2g.20gb"
 

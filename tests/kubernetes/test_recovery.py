@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.harness.cluster import GPU, running
-from tests.harness.holdings import held_gpus
+from tests.harness.inspection import held_gpus
 
 
 def assert_undisturbed(cluster, node, pod, held):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness.archives import PLAIN_IMAGE
 from tests.harness.cluster import GPU, running
-from tests.harness.holdings import held_gpus, listed_uuids
+from tests.harness.inspection import held_gpus, listed_uuids
 
 
 def nvlinks(node, pair):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness import REPOSITORY
-from tests.harness.needs import lacking
+from tests.harness.prerequisites import lacking
 from tests.packaging.machine import Machine
 
 UNIT = "gpu-device-plugin.service"

@@ -6,8 +6,9 @@ from tests.harness.inspection import assert_driver_works, driver_version, open_g
 from tests.harness.machines import Machine
 from tests.harness.prerequisites import lacking
 from tests.harness.runtimes import SYSTEM_PATH
-from tests.unit.kubernetes.dra import NODE, Site
-from tests.unit.kubernetes.kubelet import Kubelet, eventually
+from tests.harness.waiting import wait_for_value
+from tests.services.dra import NODE, Site
+from tests.services.kubelet import Kubelet
 
 __all__ = [
     "NODE",
@@ -24,3 +25,7 @@ __all__ = [
     "lacking",
     "open_gpus",
 ]
+
+
+def eventually(look, expected=True):
+    wait_for_value(look, expected)

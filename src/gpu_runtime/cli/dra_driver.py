@@ -1,43 +1,21 @@
-"""`gpu-dra-driver`."""
+"""`gpu-dra-driver`: reads its options, and runs `kubernetes.dra.driver`."""
 
 from __future__ import annotations
 
-import argparse
 import os
-import sys
 
-from gpu_runtime import __version__
-from gpu_runtime.base.failure import as_refusal
-from gpu_runtime.kubernetes.common import command as node_service
-from gpu_runtime.kubernetes.dra.config import Config
-from gpu_runtime.kubernetes.dra.options import OPTIONS, read_config
-
-NAME = "gpu-dra-driver"
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        NAME,
-        description="Offers this node's NVIDIA GPUs through Kubernetes' Dynamic Resource Allocation.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"{NAME} {__version__}")
-    node_service.add_options(parser, OPTIONS)
-    return parser
-
-
-def _serve(config: Config) -> None:
-    node_service.set_up("lightkube")
-    from gpu_runtime.kubernetes.dra.driver import Driver
-    from gpu_runtime.kubernetes.dra.metrics import Metrics
-
-    driver = Driver(config, lambda error: str(as_refusal(error)))
-    node_service.run(driver, config.listen, Metrics(driver))
+from gpu_runtime.kubernetes.common import command
+from gpu_runtime.kubernetes.common.names import DRA_DRIVER as NAME
+from gpu_runtime.kubernetes.common.options import read_options
+from gpu_runtime.kubernetes.dra.config import OPTIONS, make_config
 
 
 def main() -> None:
-    arguments = _parser().parse_args()
-    try:
-        _serve(read_config(node_service.given_flags(arguments, OPTIONS), os.environ))
-    except Exception as error:
-        sys.exit(f"{NAME}: {as_refusal(error)}")
+    description = "Offers this node's NVIDIA GPUs through Kubernetes' Dynamic Resource Allocation."
+    arguments = command.make_parser(NAME, description, OPTIONS).parse_args()
+    with command.exit_on_failure(NAME):
+        config = make_config(read_options(NAME, OPTIONS, vars(arguments), os.environ))
+        command.set_up_process("lightkube")
+        from gpu_runtime.kubernetes.dra.driver import DraDriver
+
+        DraDriver(config).run()

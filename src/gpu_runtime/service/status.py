@@ -1,4 +1,4 @@
-"""A service's /metrics, /readyz and /healthz."""
+"""Serves /metrics, /readyz and /healthz for a long-running service."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from prometheus_client.registry import Collector
 from gpu_runtime.base.errors import Refusal, reason
 
 Check = Callable[[], str]
-"""Gives what is wrong, or nothing."""
+"""A probe: it says what is wrong, or gives an empty string."""
 
 
 def serve_status(address: tuple[str, int], metrics: Collector, *, ready: Check, alive: Check) -> int:
-    """From threads that last as long as the process. Gives the port."""
+    """Serves the three paths from threads that last as long as the process, and gives the port."""
     registry = CollectorRegistry()
     registry.register(metrics)
     ProcessCollector(registry=registry)
@@ -62,7 +62,9 @@ def serve_status(address: tuple[str, int], metrics: Collector, *, ready: Check, 
         server = Server(address, Handler)
     except OSError as error:
         raise Refusal(
-            f"cannot listen on {address[0]}:{address[1]}: {reason(error)}. Give --listen another address."
-        ) from None
+            f"cannot listen on {address[0]}:{address[1]}: {reason(error)}",
+            cure="Give --listen another address.",
+            code="command.cannot-listen",
+        ) from error
     threading.Thread(target=server.serve_forever, args=(3600,), name="status", daemon=True).start()
     return server.server_address[1]

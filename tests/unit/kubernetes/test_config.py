@@ -1,14 +1,15 @@
 """NVIDIA's flags, variables and file."""
 
+import dataclasses
 import re
 import subprocess
 
 import pytest
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.kubernetes.device_plugin.config import Config
-from gpu_runtime.kubernetes.device_plugin.sources import load_config, read_overrides
-from tests.unit.kubernetes.kubelet import COMMAND
+from gpu_runtime.kubernetes.common.options import read_options
+from gpu_runtime.kubernetes.device_plugin.config import OPTIONS, Config, load_config
+from tests.services.kubelet import COMMAND
 
 SLICING = "sharing: {timeSlicing: {resources: [%s]}}"
 
@@ -18,8 +19,10 @@ def load(tmp_path):
     def load(text, flags=None, **environment):
         (tmp_path / "file").write_text(text)
         warnings = []
-        overrides = read_overrides(flags or {}, {"CONFIG_FILE": str(tmp_path / "file"), **environment})
-        return load_config(overrides, warnings)._replace(config_file=""), warnings
+        overrides = read_options(
+            "plugin", OPTIONS, flags or {}, {"CONFIG_FILE": str(tmp_path / "file"), **environment}
+        )
+        return dataclasses.replace(load_config(overrides, warnings), config_file=""), warnings
 
     return load
 
@@ -28,8 +31,17 @@ def test_a_flag_beats_a_variable_which_beats_the_file(load):
     text = "flags: {migStrategy: single}"
     assert load(text, MIG_STRATEGY="")[0].mig_strategy == "single"
     assert load(text, MIG_STRATEGY="mixed")[0].mig_strategy == "mixed"
-    assert load(text, {"--mig-strategy": "none"}, MIG_STRATEGY="mixed")[0].mig_strategy == "none"
+    assert load(text, {"--mig-strategy": ["single", "none"]}, MIG_STRATEGY="mixed")[0].mig_strategy == "none"
     assert load("", KUBELET_SOCKET="")[0].kubelet_socket == ""
+
+
+def test_a_mig_index_needs_no_quotes(load):
+    config, _ = load("devices: {exclude: [1:0]}\n" + SLICING % "{name: gpu, replicas: 2, devices: [1:1]}")
+    assert (config.selection.exclude, config.shares[0].devices) == (("1:0",), ("1:1",))
+
+
+def test_a_file_from_windows_is_read(load):
+    assert load("\ufeffflags:\r\n  migStrategy: mixed  # comment\r\n") == (Config(mig_strategy="mixed"), [])
 
 
 def test_keys_for_other_programs_pass_in_silence(load):
@@ -60,16 +72,16 @@ def test_a_key_without_effect_draws_a_warning(load, text, words):
         ("version: v2", "reads v1"),
         ("- a", "key: value"),
         ("flags: [", "line "),
-        ("flags: {migStrategy: all}", "none, single or mixed"),
+        ("flags: {migStrategy: all}", "flags.migStrategy must be one of none, single, mixed"),
         ("flags: {plugin: {deviceListStrategy: []}}", "deviceListStrategy must be"),
-        ("flags: {deviceDiscoveryStrategy: tegra}", "auto or nvml"),
+        ("flags: {deviceDiscoveryStrategy: tegra}", "one of auto, nvml"),
         ("imex: {channelIDs: [1]}", "empty or 0"),
         ("devices: {exclude: [first]}", "devices.exclude must be a list"),
-        ("devices: {exclude: [1:0]}", 'write "1:0"'),
+        (SLICING % "{name: gpu, replicas: 2, devices: 1:0}", "such as [0, 1:0], but it is the text '1:0'"),
         ("sharing: {mps: {resources: []}}", "MPS, which is not supported yet"),
         ("sharing: {timeSlicing: {}}", "resources must be a list"),
-        (SLICING % "{name: gpu, replicas: 1}", "at least 2"),
-        (SLICING % "{replicas: 2}", "name must be text, but it is missing"),
+        (SLICING % "{name: gpu, replicas: 1}", "resources[0].replicas must be a whole number, 2 or more"),
+        (SLICING % "{replicas: 2}", "resources[0].name is missing"),
         (SLICING % "{name: gpu, replicas: 2, rename: a/b}", "rename must be a name"),
         (SLICING % "{name: gpu, replicas: 2, devices: 0}", "a count above 0"),
     ],

@@ -1,8 +1,9 @@
-"""Keeps the device plugin and the DRA driver, which share no accounts, from offering the same GPU.
+"""Keeps two services from offering the same GPU, since Kubernetes keeps separate accounts for each.
 
 Each GPU has one byte for each service in the range of the kubelet's device plugin directory, and a service
 holds a read lock on its own. The locks are on the directory itself, since the kubelet clears out what is in
-it, and they end with the process, however it ends. Pods outlast them, so a free GPU is also checked for tenants.
+it, and they end with the process, however it ends. Pods outlast them, so a GPU that nobody has locked may
+still be in use: see `in_use`.
 """
 
 from __future__ import annotations
@@ -14,54 +15,62 @@ import struct
 from collections.abc import Callable, Iterable
 
 from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.kubernetes.common.tenants import Tenants
+from gpu_runtime.kubernetes.common.in_use import InUse
+from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN, DRA_DRIVER
 from gpu_runtime.linux import files
 from gpu_runtime.node.model import Gpu
 
-PLUGIN, DRA_DRIVER = _SERVICES = ("gpu-device-plugin", "gpu-dra-driver")
+# The services that offer GPUs, and how to choose the GPUs of each. The order places their locks, on which
+# releases that run side by side must agree, so a new one goes at the end.
+OWNERS = {
+    DEVICE_PLUGIN: "devices.include or devices.exclude",
+    DRA_DRIVER: "--include or --exclude",
+}
+# struct flock: l_type, l_whence, l_start, l_len and l_pid.
 _FLOCK = struct.Struct("hhqqi4x")
+_HASH_BYTES = 7
 
 
 class Overlap(Refusal):
-    """The service came second, and must not start."""
+    """Another service was offering one of the GPUs first, so this one must not start."""
 
 
 class Ownership:
-    def __init__(self, service: str, directory: str, find_tenants: Callable[[list[Gpu]], Tenants]) -> None:
+    """The locks of one service. Only one thread at a time may acquire."""
+
+    def __init__(self, service: str, directory: str, find_in_use: Callable[[list[Gpu]], InUse]) -> None:
         self.problem = ""
-        """Why some GPUs were not had at the last claim."""
+        """Why some of the GPUs that were last asked for are withheld."""
         self.withheld: list[str] = []
         """Their UUIDs."""
+        self.find_in_use = find_in_use
         self._service, self._directory = service, directory
-        self._rival = DRA_DRIVER if service == PLUGIN else PLUGIN
-        self.find_tenants = find_tenants
         self._fd: int | None = None
 
-    def claim(self, gpus: Iterable[Gpu]) -> set[str]:
-        """Holds these GPUs and no others, and gives the UUIDs of those that it has.
+    def acquire(self, gpus: Iterable[Gpu]) -> set[str]:
+        """Locks these GPUs, releases all others, and gives the UUIDs of those that it has.
 
-        An overlap at the first claim is an error. Later it only keeps that GPU from being added, as a
-        tenant always does.
+        An overlap is an error the first time. Later it only withholds that GPU, as a pod that uses it always does.
         """
         wanted = {gpu.uuid: gpu for gpu in gpus}
         try:
             fd = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                taken, tenants = self._lock(fd, wanted)
+                problems, withheld = self._lock(fd, list(wanted.values()))
             except BaseException:
                 os.close(fd)
                 raise
         except OSError as error:
             raise Refusal(
-                f"cannot lock the GPUs in {self._directory}: {reason(error)}. Run as root, with the kubelet's "
-                "device plugin directory in --plugin-dir."
-            ) from None
-        # The old locks go only now, so that a GPU which stays is never free.
+                f"cannot lock the GPUs in {self._directory}: {reason(error)}",
+                cure="Run as root, with the kubelet's device plugin directory in --plugin-dir.",
+                code="kubernetes.cannot-lock",
+            ) from error
+        # The old locks go last, so that a GPU which stays is never free.
         if self._fd is not None:
             os.close(self._fd)
-        self._fd, self.withheld = fd, [gpu.uuid for gpu in (*taken, *tenants)]
-        problems = [f"GPU {gpu.index} ({gpu.uuid}) is not offered yet: {why}" for gpu, why in tenants.items()]
-        self.problem = "\n".join([self._complaint(taken), *problems] if taken else problems)
+        self._fd, self.withheld = fd, [gpu.uuid for gpu in withheld]
+        self.problem = "\n".join(problems)
         return wanted.keys() - self.withheld
 
     def has_lapsed(self) -> bool:
@@ -69,36 +78,54 @@ class Ownership:
         now = files.status_of(self._directory)
         return self._fd is not None and now is not None and not os.path.samestat(now, os.fstat(self._fd))
 
-    def _lock(self, fd: int, wanted: dict[str, Gpu]) -> tuple[list[Gpu], Tenants]:
-        """Gives those that the rival has locked, and those that its pods have."""
-        # Of two that start at once, exactly one comes first.
+    def _lock(self, fd: int, gpus: list[Gpu]) -> tuple[list[str], list[Gpu]]:
+        """Locks the GPUs that are free. Gives the reasons for leaving the others, and those GPUs."""
+        # Of two services that start at once, exactly one comes first.
         fcntl.flock(fd, fcntl.LOCK_EX)
-        taken = [gpu for uuid, gpu in wanted.items() if _is_locked(fd, uuid, self._rival)]
-        if taken and self._fd is None:
-            raise Overlap(self._complaint(taken))
-        free = [gpu for gpu in wanted.values() if gpu not in taken]
-        tenants = self.find_tenants(free)
-        # One with a tenant stays unlocked, so that the rival can come back to it.
-        for gpu in free:
-            if gpu not in tenants:
-                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _byte(fcntl.F_RDLCK, gpu.uuid, self._service))
+        problems, taken = [], []
+        for other in OWNERS:
+            if other != self._service and (theirs := [gpu for gpu in gpus if _is_locked(fd, gpu, other)]):
+                if self._fd is None:
+                    raise self._overlap(other, theirs)
+                problems.append(str(self._overlap(other, theirs)))
+                taken += theirs
+        unlocked = [gpu for gpu in gpus if gpu not in taken]
+        in_use = self.find_in_use(unlocked)
+        problems += [
+            f"{_label(gpu)} is not offered yet: {use.cause}. {use.cure}" for gpu, use in in_use.items()
+        ]
+        # One that is in use stays unlocked, so that the service which gave it out can come back to it.
+        for gpu in unlocked:
+            if gpu not in in_use:
+                fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _byte_lock(fcntl.F_RDLCK, gpu, self._service))
         fcntl.flock(fd, fcntl.LOCK_UN)
-        return taken, tenants
+        return problems, [*taken, *in_use]
 
-    def _complaint(self, taken: list[Gpu]) -> str:
-        names = ", ".join(f"GPU {gpu.index} ({gpu.uuid})" for gpu in taken)
-        return (
-            f"{self._rival} already offers {names}. Stop it, or give the two different GPUs: with --include or "
-            f"--exclude for {DRA_DRIVER}, and devices.include or devices.exclude for {PLUGIN}."
+    def _overlap(self, other: str, gpus: list[Gpu]) -> Overlap:
+        ways = ", and ".join(f"{OWNERS[service]} for {service}" for service in (other, self._service))
+        return Overlap(
+            f"{other} already offers {', '.join(map(_label, gpus))}",
+            cure=f"Stop it, or give the two different GPUs: with {ways}.",
+            code="kubernetes.overlap",
         )
 
 
-def _is_locked(fd: int, uuid: str, service: str) -> bool:
-    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _byte(fcntl.F_WRLCK, uuid, service))
-    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+def _label(gpu: Gpu) -> str:
+    return f"GPU {gpu.index} ({gpu.uuid})"
 
 
-def _byte(kind: int, uuid: str, service: str) -> bytes:
-    """The place is a format: releases that run side by side have to agree on it."""
-    number = int.from_bytes(hashlib.sha256(uuid.lower().encode()).digest()[:7], "big")
-    return _FLOCK.pack(kind, os.SEEK_SET, 2 * number + _SERVICES.index(service), 1, 0)
+def _is_locked(fd: int, gpu: Gpu, service: str) -> bool:
+    kind, *_ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _byte_lock(fcntl.F_WRLCK, gpu, service)))
+    return bool(kind != fcntl.F_UNLCK)
+
+
+def _byte_lock(kind: int, gpu: Gpu, service: str) -> bytes:
+    """Describes a lock on the byte of one GPU and one service.
+
+    From the highest bits down, its offset is the number of a pair of services, a hash of the UUID, and one bit
+    for the service within its pair.
+    """
+    digest = int.from_bytes(hashlib.sha256(gpu.uuid.lower().encode()).digest()[:_HASH_BYTES], "big")
+    pair, member = divmod(list(OWNERS).index(service), 2)
+    offset = (pair << 8 * _HASH_BYTES | digest) << 1 | member
+    return _FLOCK.pack(kind, os.SEEK_SET, offset, 1, 0)

@@ -1,114 +1,163 @@
-"""What the kubelet is told to give a container for its devices."""
+"""Tells the kubelet what to give a container for its devices.
+
+Allocate touches neither NVML nor a file. `prepare_allocator` does that work beforehand, whenever the node or
+the configuration changes.
+"""
 
 from __future__ import annotations
 
+import os
 import uuid
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpu_runtime.base.errors import Refusal, quoted
+from gpu_runtime.cdi import generate
+from gpu_runtime.kubernetes.common import specs
 from gpu_runtime.kubernetes.device_plugin.config import Config
-from gpu_runtime.kubernetes.device_plugin.resources import Devices
-from gpu_runtime.kubernetes.device_plugin.specs import VENDOR, write_specs
+from gpu_runtime.kubernetes.device_plugin.resources import DevicesById
 from gpu_runtime.linux.files import under
-from gpu_runtime.node import procfs
-from gpu_runtime.node.devices import CONTROL, MODESET, UVM, existing_node
-from gpu_runtime.node.model import Accelerator, gpu_path, imex_path, mig_capabilities
+from gpu_runtime.node.devices import MODESET, UVM, capability_paths, existing_node
+from gpu_runtime.node.model import Accelerator, Node, imex_path
+from gpu_runtime.plan.devices import feature_devices, node_paths, shared_devices
+from gpu_runtime.plan.model import Device
 from gpu_runtime.request.features import FEATURES, IMEX_VARIABLE
+from gpu_runtime.request.read import request_for_everything
 from gpu_runtime.request.sources import MOUNT_DIR, VISIBLE_DEVICES
-from gpu_runtime.service.watcher import Inventory
+from gpu_runtime.rpc import deviceplugin_pb2 as api
+from gpu_runtime.service import roots
+from gpu_runtime.service.watcher import NodeState
+
+CDI_VENDOR = "k8s.device-plugin.nvidia.com"
 
 
-class Terms(NamedTuple):
-    """All that an answer depends on, found beforehand: Allocate touches neither NVML nor a file."""
+class Allocator(NamedTuple):
+    """All that an answer to Allocate depends on."""
 
     config: Config
-    channels: tuple[int, ...]
-    cdi_extras: list[str]
+    node: Node
     dev_root: str
-    common_nodes: list[str]
-    own_nodes: dict[str, list[str]]
-    """By UUID."""
+    """As the host spells it."""
+    channels: tuple[int, ...]
+    """The configured IMEX channels that the node has."""
+    shared_paths: list[str]
+    """The device nodes of every GPU container."""
+    shared_cdi_ids: list[str]
+    """The CDI devices of every GPU container: features and IMEX channels."""
+
+    def allocate(
+        self, resource: str, devices: DevicesById, ids: Sequence[str]
+    ) -> api.ContainerAllocateResponse:
+        """Names one container's devices to the runtime, in each way that deviceListStrategy lists."""
+        config, strategies = self.config, self.config.list_strategies
+        accelerators = _resolve(resource, devices, ids, config)
+        names = [one.name if config.id_strategy == "index" else one.uuid for one in accelerators]
+        response = api.ContainerAllocateResponse()
+
+        if "envvar" in strategies:
+            response.envs[VISIBLE_DEVICES] = ",".join(names)
+            if self.channels:
+                response.envs[IMEX_VARIABLE] = ",".join(map(str, self.channels))
+        if "volume-mounts" in strategies:
+            response.envs[VISIBLE_DEVICES] = MOUNT_DIR
+            for name in (*names, *(f"imex/{channel}" for channel in self.channels)):
+                response.mounts.append(api.Mount(container_path=f"{MOUNT_DIR}/{name}", host_path="/dev/null"))
+        if config.uses_cdi:
+            # CDI allows no slash in a name, and an old driver's MIG UUIDs have two.
+            names = [one.name if "/" in name else name for one, name in zip(accelerators, names, strict=True)]
+            cdi_ids = [*(f"{CDI_VENDOR}/gpu={name}" for name in names), *self.shared_cdi_ids]
+            if "cdi-annotations" in strategies:
+                key = f"{config.cdi_annotation_prefix}nvidia-device-plugin_{uuid.uuid4()}"
+                response.annotations[key] = ",".join(cdi_ids)
+            if "cdi-cri" in strategies:
+                response.cdi_devices.extend(api.CDIDevice(name=cdi_id) for cdi_id in cdi_ids)
+        if config.passes_nodes:
+            own = (path for one in accelerators for path in node_paths(self.node, one) if path)
+            response.devices.extend(
+                api.DeviceSpec(container_path=path, host_path=under(self.dev_root, path), permissions="rw")
+                for path in dict.fromkeys([*self.shared_paths, *own])
+            )
+        for feature in config.features:
+            response.envs[FEATURES[feature].variable] = "enabled"
+        return response
 
 
-def prepare_terms(inventory: Inventory, config: Config, warnings: list[str]) -> Terms:
-    node, settings = inventory.node, inventory.settings
+def _resolve(resource: str, devices: DevicesById, ids: Sequence[str], config: Config) -> list[Accelerator]:
+    """Gives the accelerators behind the kubelet's ids, each once, in the order of their indices."""
+    if unknown := [device_id for device_id in ids if device_id not in devices]:
+        raise Refusal(
+            f"the kubelet asks for {quoted(unknown[0])}, which is not a device of {resource} on this node",
+            cure="The GPUs or the configuration have just changed: create the pod again.",
+            code="kubernetes.unknown-device",
+        )
+    if config.one_replica_each and len(ids) > 1 and any("::" in device_id for device_id in ids):
+        raise Refusal(
+            f"the container asks for {len(ids)} of {resource}, which is shared, and failRequestsGreaterThanOne is set",
+            cure="Ask for 1.",
+            code="kubernetes.too-many-replicas",
+        )
+    by_uuid = {devices[device_id].uuid: devices[device_id] for device_id in ids}
+    return sorted(by_uuid.values(), key=lambda one: (one.gpu.index, one.mig.index if one.mig else 0))
 
-    def present(path: str) -> bool:
-        # A container's /proc/devices need not list the module of a node that it was given.
-        return path in node.devices.nodes or existing_node(settings.dev_root, path) is not None
 
-    def nodes_of(grant: Accelerator) -> list[str]:
-        names = mig_capabilities(grant.gpu, grant.mig) if grant.mig else ()
-        found = (procfs.read_fields(settings.host_root, procfs.capability_file(name)) for name in names)
-        minors = filter(None, (fields.get("DeviceFileMinor") for fields in found))
-        return [gpu_path(grant.gpu), *(f"/dev/nvidia-caps/nvidia-cap{minor}" for minor in minors)]
-
-    channels = tuple(each for each in config.imex_channels if present(imex_path(each)))
+def prepare_allocator(state: NodeState, config: Config, warnings: list[str]) -> Allocator:
+    """Finds what every GPU container gets, and writes the CDI specs if a strategy needs them."""
+    node = _with_unlisted_nodes(state, config)
+    channels = tuple(channel for channel in config.imex_channels if imex_path(channel) in node.devices.nodes)
     if channels != config.imex_channels:
-        missing = f"IMEX channel 0 is configured, but driver {node.driver.version} offers no channels."
+        missing = f"IMEX channel 0 is configured, but driver {node.driver.version} offers no channels"
         if config.imex_required:
-            raise Refusal(f"{missing} Upgrade the driver, or unset imex.required.")
-        warnings.append(f"{missing} Containers go without.")
-    # With another strategy the runtime looks for them, and it sees the host's /dev.
-    warnings += [
-        f"{feature} is enabled, but the plugin sees no such devices, so it is left out. Load its module."
-        for feature in config.features
-        if config.uses_cdi and not node.devices.features.get(feature)
-    ]
-    grants = [Accelerator(gpu, mig) for gpu in node.gpus for mig in (None, *gpu.mig_devices)]
-    return Terms(
-        config,
-        channels,
-        write_specs(inventory, config, channels) if config.uses_cdi else [],
-        inventory.host_settings.dev_root,
-        list(filter(present, (CONTROL, *UVM, MODESET, *map(imex_path, channels)))),
-        {each.uuid: nodes_of(each) for each in grants} if config.passes_nodes else {},
+            raise Refusal(
+                missing, cure="Upgrade the driver, or unset imex.required.", code="kubernetes.no-imex"
+            )
+        warnings.append(f"{missing}. Containers go without.")
+    shared = shared_devices(request_for_everything("the kubelet", state.settings), node)
+    paths = [*(device.node.path for device in shared), *map(imex_path, channels)]
+    cdi_ids = _write_specs(state, node, config, channels, warnings) if config.uses_cdi else []
+    return Allocator(config, node, state.host_settings.dev_root, channels, paths, cdi_ids)
+
+
+def _with_unlisted_nodes(state: NodeState, config: Config) -> Node:
+    """Adds the nodes that the plugin's container was given, though its /proc/devices does not list their module."""
+    node, settings = state.node, state.settings
+    paths = (*UVM, MODESET, *map(imex_path, config.imex_channels))
+    given = {path: found for path in paths if (found := existing_node(settings.dev_root, path))}
+    capabilities = node.devices.capabilities or capability_paths(settings.host_root, node.gpus)
+    return node._replace(
+        devices=node.devices._replace(nodes=given | node.devices.nodes, capabilities=capabilities)
     )
 
 
-def allocate(response: Any, resource: str, devices: Devices, ids: Sequence[str], terms: Terms) -> None:
-    """Fills in a ContainerAllocateResponse."""
-    config, strategies = terms.config, terms.config.list_strategies
-    grants = _granted(resource, devices, ids, config)
-    names = [each.name if config.id_strategy == "index" else each.uuid for each in grants]
+def _write_specs(
+    state: NodeState, node: Node, config: Config, channels: tuple[int, ...], warnings: list[str]
+) -> list[str]:
+    """Writes a spec for the GPUs, and one for each feature and channel. Gives the CDI names of the latter.
 
-    if "envvar" in strategies:
-        response.envs[VISIBLE_DEVICES] = ",".join(names)
-        if terms.channels:
-            response.envs[IMEX_VARIABLE] = ",".join(map(str, terms.channels))
-    if "volume-mounts" in strategies:
-        response.envs[VISIBLE_DEVICES] = MOUNT_DIR
-        for name in (*names, *(f"imex/{channel}" for channel in terms.channels)):
-            response.mounts.add(container_path=f"{MOUNT_DIR}/{name}", host_path="/dev/null")
-    if config.uses_cdi:
-        # CDI allows no slash in a name, and an old driver's MIG UUIDs have two.
-        names = [each.name if "/" in name else name for each, name in zip(grants, names, strict=True)]
-        qualified = [*(f"{VENDOR}/gpu={name}" for name in names), *terms.cdi_extras]
-        if "cdi-annotations" in strategies:
-            key = f"{config.cdi_annotation_prefix}nvidia-device-plugin_{uuid.uuid4()}"
-            response.annotations[key] = ",".join(qualified)
-        for name in qualified if "cdi-cri" in strategies else ():
-            response.cdi_devices.add(name=name)
-    if config.passes_nodes:
-        own = (path for each in grants for path in terms.own_nodes[each.uuid])
-        for path in dict.fromkeys([*terms.common_nodes, *own]):
-            response.devices.add(container_path=path, host_path=under(terms.dev_root, path), permissions="rw")
+    The specs stay when the plugin ends: the kubelet uses their names whenever a container restarts.
+    """
+    directory = specs.spec_dir(state.settings)
+    # The option is also where manifests name NVIDIA's own hook, which is of no use to us.
+    launcher = config.hook_path if os.path.basename(config.hook_path) == "gpu-runtime-hook" else ""
+    gpus = {
+        name: found for name, found in generate.general_devices(node).items() if name not in ("all", "none")
+    }
+    documents = [specs.host_spec(state, f"{CDI_VENDOR}/gpu", gpus, specs.host_hook(state, launcher))]
+
+    on_host = roots.on_host(node, state.settings, state.host_settings)
+    shared = {}
     for feature in config.features:
-        response.envs[FEATURES[feature].variable] = "enabled"
-
-
-def _granted(resource: str, devices: Devices, ids: Sequence[str], config: Config) -> list[Accelerator]:
-    try:
-        grants = {devices[id_].uuid: devices[id_] for id_ in ids}
-    except KeyError as error:
-        raise Refusal(
-            f"the kubelet asks for {quoted(error.args[0])}, which is not a device of {resource} on this node. "
-            "The GPUs or the configuration have just changed: create the pod again."
-        ) from None
-    if config.one_replica_each and len(ids) > 1 and any("::" in id_ for id_ in ids):
-        raise Refusal(
-            f"the container asks for {len(ids)} of {resource}, which is shared, and "
-            "failRequestsGreaterThanOne is set. Ask for 1."
-        )
-    return sorted(grants.values(), key=lambda each: (each.gpu.index, each.mig.index if each.mig else 0))
+        if devices := feature_devices(on_host, feature):
+            shared[f"{CDI_VENDOR}/{feature}", "all"] = devices
+        else:
+            warnings.append(
+                f"{feature} is enabled, but the plugin sees no such devices, so it is left out. Load its module."
+            )
+    for channel in channels:
+        device = Device(on_host.devices.nodes[imex_path(channel)], f"IMEX channel {channel}")
+        shared[f"{CDI_VENDOR}/imex-channel", str(channel)] = [device]
+    documents += [
+        generate.spec_of(kind, {name: generate.node_edits(found)}) for (kind, name), found in shared.items()
+    ]
+    for document in documents:
+        specs.write_spec(os.path.join(directory, document["kind"].replace("/", "-") + ".json"), document)
+    return [f"{kind}={name}" for kind, name in shared]

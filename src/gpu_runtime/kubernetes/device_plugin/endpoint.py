@@ -3,60 +3,73 @@
 from __future__ import annotations
 
 import os
-import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import structlog
 
-from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.kubernetes.common import wire
-from gpu_runtime.kubernetes.device_plugin import api
-from gpu_runtime.kubernetes.device_plugin.servicer import OPTIONS, Servicer
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.kubernetes.common.sockets import ServedSocket
+from gpu_runtime.kubernetes.device_plugin.servicer import PLUGIN_OPTIONS, Servicer
 from gpu_runtime.linux import files
+from gpu_runtime.rpc import client
+from gpu_runtime.rpc import deviceplugin_pb2 as api
 
-# Each stream holds one for as long as it is open.
-_THREADS = 16
+_VERSION = api.DESCRIPTOR.package
 _REGISTER_SECONDS = 10
 _RETRY_SECONDS = 1
 _FIRST_CALL_SECONDS = 10
 
 
 class Endpoint:
-    def __init__(self, servicer: Servicer, directory: str, kubelet: str) -> None:
-        self.servicer, self._kubelet = servicer, kubelet
-        self.path = os.path.join(directory, f"nvidia-{servicer.resource.partition('/')[2]}.sock")
+    """The socket of one resource. The kubelet never dials again by itself, so the plugin has to notice each loss."""
+
+    def __init__(self, servicer: Servicer, directory: str, kubelet_socket: str) -> None:
+        """With an empty `kubelet_socket` it serves, and does not register."""
+        self.servicer, self._kubelet_socket = servicer, kubelet_socket
         self.problem = f"{servicer.resource} is not registered yet."
         self.registrations = 0
-        self._server: grpc.Server | None = None
-        self._pool = ThreadPoolExecutor(_THREADS, "grpc")
-        self._socket: object = None
-        self._tried: object = None
+        self._socket = ServedSocket(
+            os.path.join(directory, f"nvidia-{servicer.resource.partition('/')[2]}.sock"),
+            f"{_VERSION}.DevicePlugin",
+            servicer.methods,
+            "Run as root, with the kubelet's directory in --plugin-dir.",
+        )
+        self._kubelet_tried: object = None
+        """The stamp of the kubelet's socket at the last attempt to register."""
         self._registered = False
         self._streams_before = 0
         self._retry_at = 0.0
 
-    def tend(self) -> None:
+    def keep_registered(self) -> None:
+        """Serves and registers again where need be. What stands in the way goes to `problem`."""
+        kubelet = files.stamp(self._kubelet_socket)
         try:
-            self._tend()
+            self._keep_served(kubelet)
+            if self._kubelet_socket:
+                self._keep_known_to(kubelet)
+            else:
+                self.problem = ""
         except Refusal as refusal:
             self.problem = str(refusal)
 
-    def _tend(self) -> None:
-        kubelet = files.stamp(self._kubelet)
-        if self._server and files.stamp(self.path) != self._socket and _is_served(self.path):
+    def _keep_served(self, kubelet: object) -> None:
+        if self._socket.is_taken_over():
             # Taking it back would have two plugins take turns for ever.
-            raise Refusal(f"another device plugin has taken over {self.path}. Stop one of the two.")
-        replaced = self._registered and kubelet not in (None, self._tried)
-        if not self._server or files.stamp(self.path) != self._socket or replaced:
-            self._serve()
-        if not self._kubelet:
-            self.problem = ""
-            return
+            cause = f"another device plugin has taken over {self._socket.path}"
+            raise Refusal(cause, cure="Stop one of the two.", code="kubernetes.already-running")
+        kubelet_replaced = self._registered and kubelet not in (None, self._kubelet_tried)
+        if kubelet_replaced or not self._socket.is_served():
+            self._registered, self._kubelet_tried = False, None
+            # With no grace: when an old stream ends, the kubelet drops whoever then holds its name.
+            self._socket.serve()
+
+    def _keep_known_to(self, kubelet: object) -> None:
         if kubelet is None:
             raise Refusal(
-                f"the kubelet's socket {self._kubelet} is not there. Start the kubelet, or correct --plugin-dir."
+                f"the kubelet's socket {self._kubelet_socket} is not there",
+                cure="Start the kubelet, or correct --plugin-dir.",
+                code="kubernetes.no-kubelet",
             )
         if self._registered and self.servicer.streams:
             self.problem, self._retry_at = "", time.monotonic() + _RETRY_SECONDS
@@ -64,59 +77,41 @@ class Endpoint:
         if self._registered and self.servicer.streams_opened > self._streams_before:
             self.problem = f"the kubelet has stopped listening to {self.servicer.resource}."
             self._registered, self._retry_at = False, time.monotonic() + _RETRY_SECONDS
-        # The kubelet never dials again by itself.
-        if kubelet != self._tried or time.monotonic() >= self._retry_at:
-            self._tried = kubelet
+        if kubelet != self._kubelet_tried or time.monotonic() >= self._retry_at:
+            self._kubelet_tried = kubelet
             self._register()
 
-    def _serve(self) -> None:
-        # When an old stream ends, the kubelet drops whoever then holds its name. So it has to end first.
-        self._stop(None)
-        self._registered, self._tried = False, None
-        try:
-            server = wire.serve(self.path, self.servicer.handler(), self._pool)
-        except (OSError, RuntimeError) as error:
-            raise Refusal(
-                f"cannot serve {self.path}: {reason(error)}. Run as root, with the kubelet's directory in "
-                "--plugin-dir."
-            ) from None
-        self._server, self._socket = server, files.stamp(self.path)
-
     def _register(self) -> None:
-        resource = self.servicer.resource
-        request = api.messages.RegisterRequest(
-            version=api.VERSION, endpoint=os.path.basename(self.path), resource_name=resource, options=OPTIONS
+        resource, path = self.servicer.resource, self._socket.path
+        request = api.RegisterRequest(
+            version=_VERSION, endpoint=os.path.basename(path), resource_name=resource, options=PLUGIN_OPTIONS
         )
         self._registered, self._streams_before = False, self.servicer.streams_opened
         try:
-            with wire.dial(self._kubelet) as channel:
-                channel.unary_unary(api.REGISTER)(request.SerializeToString(), timeout=_REGISTER_SECONDS)
+            client.call(
+                self._kubelet_socket,
+                f"/{_VERSION}.Registration/Register",
+                request,
+                api.Empty,
+                _REGISTER_SECONDS,
+            )
         except grpc.RpcError as error:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             raise Refusal(
-                f"the kubelet at {self._kubelet} did not register {resource}: {error.details()}. See its log."
-            ) from None
+                f"the kubelet at {self._kubelet_socket} did not register {resource}: {client.status_text(error)}",
+                cure="See its log.",
+                code="kubernetes.not-registered",
+            ) from error
         self._registered, self._retry_at = True, time.monotonic() + _FIRST_CALL_SECONDS
         self.registrations += 1
         self.problem = ""
-        structlog.get_logger().info("registered", resource=resource, socket=self.path)
+        structlog.get_logger().info("registered", resource=resource, socket=path)
 
-    def close(self, *, for_good: bool) -> None:
-        """A plugin that only restarts leaves the capacity standing."""
-        if for_good:
-            self.servicer.withdraw()
-        self._stop(1 if for_good else None)
-        self._pool.shutdown(wait=False)
+    def close(self) -> None:
+        """Stops serving, and leaves the node's capacity standing, as a plugin that only restarts should."""
+        self._socket.close()
 
-    def _stop(self, grace: float | None) -> None:
-        if self._server:
-            self._server.stop(grace).wait()
-            if files.stamp(self.path) == self._socket:
-                files.discard(self.path)
-            self._server = None
-
-
-def _is_served(path: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as client:
-        client.settimeout(1)
-        return client.connect_ex(path) == 0
+    def withdraw(self) -> None:
+        """Takes the resource off the node's capacity, and stops serving."""
+        self.servicer.withdraw()
+        self._socket.close(grace=1)

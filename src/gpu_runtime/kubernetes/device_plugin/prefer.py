@@ -1,4 +1,4 @@
-"""Which of the free devices a container had best be given. Pure, and bounded in time."""
+"""Chooses which of the free devices a container had best be given. Pure, and bounded in time."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from operator import add
 
-from gpu_runtime.kubernetes.device_plugin.resources import Devices
+from gpu_runtime.kubernetes.device_plugin.resources import DevicesById
 from gpu_runtime.node.nvml.topology import Links, score
 
 # Enough for any request among 8 GPUs. Beyond it, sets are grown from the most promising devices.
@@ -17,81 +17,86 @@ _SEEDS = 4
 
 
 class Chooser:
-    """Works on physical devices, by number."""
+    """Answers GetPreferredAllocation for one resource.
 
-    def __init__(self, devices: Devices, links: Links, policy: str) -> None:
-        physical = self.physical = list({each.uuid: each for each in devices.values()}.values())
+    Inside, an accelerator is its number in `accelerators`, and a pair's score says how well the two are connected.
+    """
+
+    def __init__(self, devices: DevicesById, links: Links, policy: str) -> None:
+        self.accelerators = list({one.uuid: one for one in devices.values()}.values())
         """Each once, however many replicas it has."""
-        numbers = {each.uuid: number for number, each in enumerate(physical)}
-        self._numbers = {id_: numbers[each.uuid] for id_, each in devices.items()}
-        self._ranks = {id_: rank for rank, id_ in enumerate(devices)}
+        numbers = {one.uuid: number for number, one in enumerate(self.accelerators)}
+        self._numbers = {device_id: numbers[one.uuid] for device_id, one in devices.items()}
+        self._ranks = {device_id: rank for rank, device_id in enumerate(devices)}
         self._replicas = Counter(self._numbers.values())
         self._packed = policy == "packed"
         self._scores = [
-            [0 if one is other else score(links, one.gpu, other.gpu) for other in physical]
-            for one in physical
+            [0 if one is other else score(links, one.gpu, other.gpu) for other in self.accelerators]
+            for one in self.accelerators
         ]
 
     def choose(self, available: Iterable[str], required: Iterable[str], size: int) -> list[str]:
-        """As many as can be had, whatever is asked: an error would get the pod rejected for good."""
+        """Gives `size` ids, or as many as can be had. It never refuses, which would get the pod rejected for good."""
         chosen = list(dict.fromkeys(required))
         offered = set(available).difference(chosen)
         free = sorted(offered & self._numbers.keys(), key=self._ranks.__getitem__)
-        held = [self._numbers[id_] for id_ in chosen if id_ in self._numbers]
+        held = [self._numbers[device_id] for device_id in chosen if device_id in self._numbers]
         count = max(0, size - len(chosen))
         if count >= len(free):
             return chosen + free + sorted(offered.difference(free))[: count - len(free)]
         if count == 0:
             return chosen
         if len(self._replicas) < len(self._numbers):
-            return chosen + self._replicas_of(free, held, count)
-        ids = {self._numbers[id_]: id_ for id_ in free}
+            return chosen + self._choose_replicas(free, held, count)
+        ids = {self._numbers[device_id]: device_id for device_id in free}
         return chosen + [ids[number] for number in sorted(self._best_set(list(ids), held, count))]
 
     def _best_set(self, free: list[int], held: list[int], count: int) -> Sequence[int]:
-        """The best connected. Among equals, the one that takes the fewest links from those left free."""
+        """Chooses the best connected set. Among equals, it takes the fewest links from those left free."""
         scores = self._scores
-        ties = {number: sum(map(scores[number].__getitem__, free)) for number in free}
-        pull = self._pull(held)
+        links_to_free = {number: sum(map(scores[number].__getitem__, free)) for number in free}
+        affinity = self._affinity(held)
 
         def merit(numbers: Sequence[int]) -> tuple[int, int]:
             total = cost = 0
             for position, number in enumerate(numbers):
-                total += pull[number] + sum(map(scores[number].__getitem__, numbers[:position]))
-                cost += ties[number]
+                total += affinity[number] + sum(map(scores[number].__getitem__, numbers[:position]))
+                cost += links_to_free[number]
             return total, -cost
 
         if count == 1 or math.comb(len(free), count) <= _MOST_SETS_TRIED:
             return max(itertools.combinations(free, count), key=merit)
-        free = sorted(free, key=ties.__getitem__)
-        seeds = sorted(free, key=lambda each: (-pull[each], -max(map(scores[each].__getitem__, free))))
-        return max((self._grown(seed, free, pull, count) for seed in seeds[:_SEEDS]), key=merit)
+        free = sorted(free, key=links_to_free.__getitem__)
+        seeds = sorted(free, key=lambda seed: (-affinity[seed], -max(map(scores[seed].__getitem__, free))))
+        return max((self._grow_set(seed, free, affinity, count) for seed in seeds[:_SEEDS]), key=merit)
 
-    def _pull(self, held: list[int]) -> list[int]:
-        """Each device's score with all of these."""
-        pull = [0] * len(self._scores)
+    def _affinity(self, held: list[int]) -> list[int]:
+        """Gives each accelerator's total score with those that the container has already."""
+        affinity = [0] * len(self._scores)
         for number in set(held):
-            pull = list(map(add, pull, self._scores[number]))
-        return pull
+            affinity = list(map(add, affinity, self._scores[number]))
+        return affinity
 
-    def _grown(self, seed: int, free: list[int], pull: list[int], count: int) -> list[int]:
+    def _grow_set(self, seed: int, free: list[int], affinity: list[int], count: int) -> list[int]:
+        """Grows a set from one accelerator, by adding whichever is best connected to it so far."""
         numbers, rest = [seed], list(free)
         while len(numbers) < count:
             rest.remove(numbers[-1])
-            pull = list(map(add, pull, self._scores[numbers[-1]]))
-            numbers.append(max(rest, key=pull.__getitem__))
+            affinity = list(map(add, affinity, self._scores[numbers[-1]]))
+            numbers.append(max(rest, key=affinity.__getitem__))
         return numbers
 
-    def _replicas_of(self, free: list[str], held: list[int], count: int) -> list[str]:
+    def _choose_replicas(self, free: list[str], held: list[int], count: int) -> list[str]:
+        """Chooses replicas one at a time, by the policy: from the least used accelerator, or from the most."""
         left: dict[int, list[str]] = {}
-        for id_ in free:
-            left.setdefault(self._numbers[id_], []).append(id_)
-        mine, pull = Counter(held), self._pull(held)
+        for device_id in free:
+            left.setdefault(self._numbers[device_id], []).append(device_id)
+        mine, affinity = Counter(held), self._affinity(held)
 
         def rank(number: int) -> tuple[int, ...]:
             in_use = self._replicas[number] - len(left[number])
             # Two replicas of one GPU are no more than one, so a request is spread before the load is.
-            return (-in_use, -pull[number]) if self._packed else (mine[number], in_use, -pull[number])
+            return (-in_use, -affinity[number]) if self._packed else (mine[number], in_use, -affinity[number])
 
         chosen = []
         for _ in range(count):
@@ -100,6 +105,6 @@ class Chooser:
             if not left[number]:
                 del left[number]
             if not mine[number]:
-                pull = list(map(add, pull, self._scores[number]))
+                affinity = list(map(add, affinity, self._scores[number]))
             mine[number] += 1
         return chosen

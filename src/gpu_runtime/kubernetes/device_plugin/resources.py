@@ -1,21 +1,22 @@
-"""Which devices are offered under which resource names: MIG strategies, then time-slicing. Pure."""
+"""Decides which devices are offered under which resource names: MIG strategies, then time-slicing. Pure."""
 
 from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.kubernetes.common.selection import absent_names, is_named, select_gpus
 from gpu_runtime.kubernetes.device_plugin.config import Config, Share
-from gpu_runtime.node.model import Accelerator, Gpu
+from gpu_runtime.node.model import Accelerator, Gpu, accelerators_of
 
 GPU = "nvidia.com/gpu"
 # The kubelet reads no message above 4 MiB, and an entry of the list takes up to 80 bytes.
 MOST_IDS = 50_000
 
-Devices = dict[str, Accelerator]
+DevicesById = dict[str, Accelerator]
 """By the id that the kubelet knows: a UUID, or UUID::n for a replica."""
 
 
-def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -> dict[str, Devices]:
+def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -> dict[str, DevicesById]:
+    """Gives the devices of each resource that has any."""
     selected = select_gpus(gpus, config.selection, warnings)
     if config.mig_strategy == "none":
         # Whoever has the GPU has all of its instances, the withheld ones too.
@@ -25,51 +26,56 @@ def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -
             for gpu in selected
             if gpu not in whole
         ]
-        pools = {GPU: [Accelerator(gpu, None) for gpu in whole]}
+        unshared = {GPU: [Accelerator(gpu) for gpu in whole]}
     else:
-        pools = _single(selected) if config.mig_strategy == "single" else _mixed(selected, warnings)
+        unshared = _single(selected) if config.mig_strategy == "single" else _mixed(selected, warnings)
 
-    resources: dict[str, Devices] = {}
+    resources: dict[str, DevicesById] = {}
     shared: set[str] = set()
     for share in config.shares:
-        chosen = _chosen(share, pools.get(share.resource, []), shared, gpus, warnings)
+        chosen = _shared_by(share, unshared.get(share.resource, []), shared, gpus, warnings)
         devices = resources.setdefault(share.offered_as, {})
         if len(devices) + len(chosen) * share.replicas > MOST_IDS:
             raise Refusal(
                 f"{share.offered_as} would have more than {MOST_IDS} devices, which is more than the kubelet "
-                "can be sent. Lower replicas."
+                "can be sent",
+                cure="Lower replicas.",
+                code="configuration.too-many-replicas",
             )
-        devices |= {f"{each.uuid}::{number}": each for each in chosen for number in range(share.replicas)}
-        shared.update(each.uuid for each in chosen)
-    for name, pool in pools.items():
-        resources.setdefault(name, {}).update({each.uuid: each for each in pool if each.uuid not in shared})
+        devices |= {f"{one.uuid}::{number}": one for one in chosen for number in range(share.replicas)}
+        shared.update(one.uuid for one in chosen)
+    for name, accelerators in unshared.items():
+        resources.setdefault(name, {}).update(
+            {one.uuid: one for one in accelerators if one.uuid not in shared}
+        )
     return {name: devices for name, devices in resources.items() if devices}
 
 
 def _single(gpus: tuple[Gpu, ...]) -> dict[str, list[Accelerator]]:
+    """Offers whole GPUs, or MIG devices that are all alike, as nvidia.com/gpu."""
     split = [gpu for gpu in gpus if gpu.mig_enabled]
     if not split:
-        return {GPU: [Accelerator(gpu, None) for gpu in gpus]}
-    cure = "Make them alike, withhold some with devices.exclude, or use migStrategy mixed."
+        return {GPU: [Accelerator(gpu) for gpu in gpus]}
     # Nothing is known of the mode of a GPU that has failed, and it must not take the others with it.
     if whole := [gpu for gpu in gpus if not gpu.mig_enabled and not gpu.fault]:
-        raise Refusal(
-            f"migStrategy single needs MIG on all GPUs or none, but GPU {split[0].index} has it and "
-            f"GPU {whole[0].index} does not. {cure}"
+        raise _not_alike(
+            f"MIG on all GPUs or none, but GPU {split[0].index} has it and GPU {whole[0].index} does not"
         )
     if empty := [gpu for gpu in split if not gpu.mig_devices and not gpu.fault]:
-        raise Refusal(
-            f"migStrategy single needs MIG devices on every GPU, but GPU {empty[0].index} has none. {cure}"
-        )
+        raise _not_alike(f"MIG devices on every GPU, but GPU {empty[0].index} has none")
     if len(profiles := sorted({mig.profile for gpu in split for mig in gpu.mig_devices})) > 1:
-        raise Refusal(
-            f"migStrategy single needs one MIG profile, but there are {', '.join(profiles)}. {cure}"
-        )
-    return {GPU: [Accelerator(gpu, mig) for gpu in split for mig in gpu.mig_devices]}
+        raise _not_alike(f"one MIG profile, but there are {', '.join(profiles)}")
+    return {GPU: [one for one in accelerators_of(split) if one.mig]}
+
+
+def _not_alike(need: str) -> Refusal:
+    cure = "Make them alike, withhold some with devices.exclude, or use migStrategy mixed."
+    return Refusal(f"migStrategy single needs {need}", cure=cure, code="configuration.mig-not-alike")
 
 
 def _mixed(gpus: tuple[Gpu, ...], warnings: list[str]) -> dict[str, list[Accelerator]]:
-    pools = {GPU: [Accelerator(gpu, None) for gpu in gpus if not gpu.mig_enabled]}
+    """Offers whole GPUs as nvidia.com/gpu, and MIG devices under a name for each profile."""
+    unshared = {GPU: [Accelerator(gpu) for gpu in gpus if not gpu.mig_enabled]}
     for gpu in gpus:
         if gpu.mig_enabled and not gpu.mig_devices:
             warnings.append(
@@ -83,27 +89,31 @@ def _mixed(gpus: tuple[Gpu, ...], warnings: list[str]) -> dict[str, list[Acceler
                 )
                 continue
             name = "nvidia.com/mig-" + mig.profile.replace("+", ".").replace(",", ".")
-            pools.setdefault(name, []).append(Accelerator(gpu, mig))
-    return pools
+            unshared.setdefault(name, []).append(Accelerator(gpu, mig))
+    return unshared
 
 
-def _chosen(
-    share: Share, pool: list[Accelerator], taken: set[str], gpus: tuple[Gpu, ...], warnings: list[str]
+def _shared_by(
+    share: Share, accelerators: list[Accelerator], taken: set[str], gpus: tuple[Gpu, ...], warnings: list[str]
 ) -> list[Accelerator]:
-    """One file often serves unlike nodes, so what this one lacks draws only a warning."""
+    """Picks the accelerators that one entry shares, apart from the UUIDs that earlier entries have `taken`.
+
+    One file often serves unlike nodes, so what this one lacks draws only a warning.
+    """
     if isinstance(share.devices, tuple):
         warnings += [
             f"time-slicing of {share.resource} names {name}, which this node does not have."
             for name in absent_names(share.devices, gpus)
         ]
-        chosen = [each for each in pool if is_named(share.devices, each.gpu, each.mig)]
-        if twice := [each for each in chosen if each.uuid in taken]:
+        chosen = [one for one in accelerators if is_named(share.devices, one)]
+        if twice := [one for one in chosen if one.uuid in taken]:
             raise Refusal(
-                f"two entries of sharing.timeSlicing.resources cover device {twice[0].name}. "
-                "Give them different devices, and put those with a list first."
+                f"two entries of sharing.timeSlicing.resources cover device {twice[0].name}",
+                cure="Give them different devices, and put those with a list first.",
+                code="configuration.shared-twice",
             )
     else:
-        chosen = [each for each in pool if each.uuid not in taken][: share.devices]
+        chosen = [one for one in accelerators if one.uuid not in taken][: share.devices]
         if share.devices and 0 < len(chosen) < share.devices:
             warnings.append(
                 f"time-slicing of {share.resource} asks for {share.devices} devices, and finds {len(chosen)}."

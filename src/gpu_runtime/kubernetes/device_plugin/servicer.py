@@ -5,47 +5,63 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import grpc
 import structlog
 
-from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.kubernetes.common.wire import unary
-from gpu_runtime.kubernetes.device_plugin import api
-from gpu_runtime.kubernetes.device_plugin.allocate import Terms, allocate
-from gpu_runtime.kubernetes.device_plugin.api import messages
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.failure import as_refusal
+from gpu_runtime.kubernetes.common.sockets import unary
+from gpu_runtime.kubernetes.device_plugin.allocate import Allocator
 from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
-from gpu_runtime.kubernetes.device_plugin.resources import Devices
+from gpu_runtime.kubernetes.device_plugin.resources import DevicesById
+from gpu_runtime.rpc import deviceplugin_pb2 as api
 
-OPTIONS = messages.DevicePluginOptions(get_preferred_allocation_available=True)
+PLUGIN_OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
 
 
 class Offer(NamedTuple):
-    devices: Devices
+    """One resource's devices, with what it takes to choose among them and to give them out."""
+
+    devices: DevicesById
     chooser: Chooser
-    terms: Terms
+    allocator: Allocator
 
 
 class Servicer:
+    """The DevicePlugin service. The main thread updates it, and gRPC's threads answer from it."""
+
     def __init__(self, resource: str, offer: Offer) -> None:
         self.resource, self.offer = resource, offer
         self.unhealthy: frozenset[str] = frozenset()
         """UUIDs."""
         self.streams = self.streams_opened = 0
+        """The ListAndWatch calls that are open, and all that there have been."""
         self.allocations = Counter({"granted": 0, "refused": 0})
         self._listing, self._withdrawn = b"", False
         self._changed = threading.Condition()
         self._log = structlog.get_logger().bind(resource=resource)
+        self.methods = {
+            "GetDevicePluginOptions": unary(lambda *_: PLUGIN_OPTIONS, api.Empty),
+            "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._list_and_watch),
+            "GetPreferredAllocation": unary(self._prefer, api.PreferredAllocationRequest),
+            "Allocate": unary(self._allocate, api.AllocateRequest),
+            "PreStartContainer": unary(lambda *_: api.Empty(), api.Empty),
+        }
 
     def update(self, offer: Offer, unhealthy: frozenset[str]) -> None:
+        """Sends the kubelet the list of devices, if it has changed."""
         if self._listing and offer is self.offer and unhealthy == self.unhealthy:
             return
-        listing = messages.ListAndWatchResponse()
-        for id_, grant in offer.devices.items():
-            entry = listing.devices.add(ID=id_, health="Unhealthy" if grant.uuid in unhealthy else "Healthy")
-            if grant.gpu.numa_node is not None:
-                entry.topology.nodes.add(ID=grant.gpu.numa_node)
+        listing = api.ListAndWatchResponse()
+        for device_id, accelerator in offer.devices.items():
+            entry = api.Device(
+                ID=device_id, health="Unhealthy" if accelerator.uuid in unhealthy else "Healthy"
+            )
+            if accelerator.gpu.numa_node is not None:
+                entry.topology.nodes.append(api.NUMANode(ID=accelerator.gpu.numa_node))
+            listing.devices.append(entry)
         with self._changed:
             self.offer, self.unhealthy, self._listing = offer, unhealthy, listing.SerializeToString()
             self._changed.notify_all()
@@ -56,17 +72,9 @@ class Servicer:
             self._listing, self._withdrawn = b"", True
             self._changed.notify_all()
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        methods = {
-            "GetDevicePluginOptions": unary(lambda *_: OPTIONS, messages.Empty),
-            "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._list_and_watch),
-            "GetPreferredAllocation": unary(self._prefer, messages.PreferredAllocationRequest),
-            "Allocate": unary(self._allocate, messages.AllocateRequest),
-            "PreStartContainer": unary(lambda *_: messages.Empty(), messages.Empty),
-        }
-        return grpc.method_handlers_generic_handler(api.SERVICE, methods)
-
     def _list_and_watch(self, _: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+        """Yields the encoded list, and again at each change, until either side ends the stream."""
+
         def ended() -> None:
             with self._changed:
                 self.streams -= 1
@@ -87,26 +95,30 @@ class Servicer:
                 sent = self._listing
             yield sent
 
-    def _prefer(self, request: Any, _: grpc.ServicerContext) -> Any:
-        response = messages.PreferredAllocationResponse()
-        for each in request.container_requests:
+    def _prefer(
+        self, request: api.PreferredAllocationRequest, _: grpc.ServicerContext
+    ) -> api.PreferredAllocationResponse:
+        response = api.PreferredAllocationResponse()
+        for container in request.container_requests:
             try:
                 ids = self.offer.chooser.choose(
-                    each.available_deviceIDs, each.must_include_deviceIDs, each.allocation_size
+                    container.available_deviceIDs, container.must_include_deviceIDs, container.allocation_size
                 )
             except Exception as error:
                 # With no preference the kubelet chooses. With an error it rejects the pod.
-                self._log.error("no preference", reason=reason(error))
+                self._log.error("no preference", reason=str(as_refusal(error)))
                 ids = []
-            response.container_responses.add(deviceIDs=ids)
+            response.container_responses.append(api.ContainerPreferredAllocationResponse(deviceIDs=ids))
         return response
 
-    def _allocate(self, request: Any, context: grpc.ServicerContext) -> Any:
-        response, offer = messages.AllocateResponse(), self.offer
-        for each in request.container_requests:
-            ids = list(each.devices_ids)
+    def _allocate(self, request: api.AllocateRequest, context: grpc.ServicerContext) -> api.AllocateResponse:
+        response, offer = api.AllocateResponse(), self.offer
+        for container in request.container_requests:
+            ids = list(container.devices_ids)
             try:
-                allocate(response.container_responses.add(), self.resource, offer.devices, ids, offer.terms)
+                response.container_responses.append(
+                    offer.allocator.allocate(self.resource, offer.devices, ids)
+                )
             except Refusal as refusal:
                 self.allocations["refused"] += 1
                 self._log.warning("refusal", message=str(refusal))

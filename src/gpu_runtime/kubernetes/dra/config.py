@@ -1,42 +1,76 @@
-"""The driver's settings in force."""
+"""The DRA driver's settings, which come from flags and variables."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from gpu_runtime.kubernetes.common.selection import Selection
-from gpu_runtime.kubernetes.device_plugin.config import Config as PluginConfig
-from gpu_runtime.service.roots import Roots
-from gpu_runtime.service.watcher import Needs
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.validation import matching
+from gpu_runtime.kubernetes.common.options import (
+    COMMON_OPTIONS,
+    Option,
+    ServiceConfig,
+    device_names,
+    items,
+    path,
+    seconds,
+)
+from gpu_runtime.service.watcher import WatchOptions
 
-_PLUGIN = PluginConfig()
 
+@dataclass(frozen=True)
+class Config(ServiceConfig):
+    """The settings in force. `OPTIONS` says what each means."""
 
-class Config(NamedTuple):
     node_name: str = ""
     kubeconfig: str = ""
-    """Empty for the pod's service account."""
     kubelet_root_dir: str = ""
-    """Empty for gpu-runtime's kubernetes.root-dir."""
-    plugin_dir: str = _PLUGIN.plugin_dir
-    listen: tuple[str, int] | None = None
-    health_quiet_period: float = _PLUGIN.health_quiet_period
-    health_poll_interval: float = _PLUGIN.health_poll_interval
     reconcile_interval: float = 30
-
-    driver_root: str = ""
-    dev_root: str = ""
-    container_driver_root: str = ""
     hook_path: str = ""
-
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
 
     @property
-    def selection(self) -> Selection:
-        return Selection(self.include, self.exclude)
+    def watch_options(self) -> WatchOptions:
+        return WatchOptions(self.roots, device_nodes=True, links=False)
 
-    @property
-    def needs(self) -> Needs:
-        roots = Roots(self.driver_root, self.dev_root, self.container_driver_root)
-        return Needs(roots, device_nodes=True, links=False)
+
+_node_name = matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name as `kubectl get nodes` shows it")
+
+
+def _device_list(value: object) -> tuple[str, ...]:
+    return device_names(items(value) or "")
+
+
+# fmt: off
+OPTIONS = (
+    Option("node_name", "--node-name", "NODE_NAME", "", _node_name, "This node's name in the cluster. Required."),
+    Option("kubeconfig", "--kubeconfig", "KUBECONFIG", "", path,
+           "How to reach the API server. Default: the pod's service account."),
+    Option("kubelet_root_dir", "--kubelet-root-dir", "", "", path,
+           "The kubelet's --root-dir. Default: gpu-runtime's kubernetes.root-dir."),
+    Option("include", "--include", "", "", _device_list,
+           "Offer only this GPU or MIG device: a UUID, an index or a PCI address. Can be repeated.", repeats=True),
+    Option("exclude", "--exclude", "", "", _device_list,
+           "Withhold this GPU or MIG device. Can be repeated.", repeats=True),
+    Option("hook_path", "--hook-path --nvidia-cdi-hook-path", "", "", path,
+           "The host's gpu-runtime-hook, for the CDI specs."),
+    Option("plugin_dir", "--plugin-dir", "", "", path,
+           "Where GPUs are locked against the device plugin. Default: /var/lib/kubelet/device-plugins."),
+    Option("reconcile_interval", "--reconcile-interval", "", "", seconds,
+           "Seconds between checks of the slices and the claims' specs, when nothing happens. Default: 30."),
+    *COMMON_OPTIONS,
+)
+# fmt: on
+
+
+def make_config(fields: dict[str, Any]) -> Config:
+    """Makes the settings from what `read_options` gave, and refuses to go without the node's name."""
+    if "node_name" not in fields:
+        raise Refusal(
+            "the node's name is not known",
+            cure="Give --node-name, or set NODE_NAME.",
+            code="command.no-node-name",
+        )
+    return Config(**fields)

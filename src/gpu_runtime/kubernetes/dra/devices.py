@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from gpu_runtime.kubernetes.dra.names import mig_prefix
-from gpu_runtime.node.model import Accelerator, Gpu, Node
+from gpu_runtime.kubernetes.common.names import mig_prefix
+from gpu_runtime.node.model import BRANDS, Accelerator, Gpu, Node
 
 _STANDARD = "resource.kubernetes.io/"
 _LONGEST_VALUE = 64
@@ -23,35 +23,26 @@ _ARCHITECTURES = {
     9: "Hopper",
     10: "Blackwell",
 }
-# Where they are not just our name with a capital.
-_BRANDS = {
-    "nvs": "NVS",
-    "geforce": "GeForce",
-    "vapps": "NvidiaVApps",
-    "vpc": "NvidiaVPC",
-    "vcs": "NvidiaVCS",
-    "vws": "NvidiaVWS",
-    "cloudgaming": "NvidiaCloudGaming",
-    "quadrortx": "QuadroRTX",
-    "nvidiartx": "NvidiaRTX",
-    "geforcertx": "GeForceRTX",
-    "titanrtx": "TitanRTX",
-}
 
 
-class Device(NamedTuple):
-    grant: Accelerator
+class SliceDevice(NamedTuple):
+    """An accelerator, and how a ResourceSlice describes it."""
+
+    accelerator: Accelerator
     entry: dict[str, Any]
-    """Of a slice's spec.devices."""
+    """Its item in spec.devices."""
 
 
-def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> list[Device]:
-    """A GPU in MIG mode is only its instances. One that `details` lacks is left out: it has no name."""
+def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> list[SliceDevice]:
+    """Describes a GPU or, if it is in MIG mode, its MIG devices.
+
+    `details` is NVML's answer about it. A MIG device that is not in there is left out, since its name needs them.
+    """
     attributes: dict[str, Any] = {
         "type": _string("gpu"),
         "uuid": _string(gpu.uuid),
         "productName": _string(gpu.name),
-        "brand": _string(_BRANDS.get(gpu.brand, gpu.brand.capitalize())),
+        "brand": _string(BRANDS[gpu.brand].dra),
         "architecture": _string(_ARCHITECTURES.get(details["architecture"], "Unknown")),
         "cudaComputeCapability": _version(gpu.compute_capability),
         "driverVersion": _version(node.driver.version),
@@ -76,7 +67,7 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
         if sharers[mig.gpu_instance, mig.profile] > 1:
             name += f"-ci{mig.compute_instance}"
         own = {"type": "mig", "uuid": mig.uuid, "parentUUID": gpu.uuid, "profile": mig.profile}
-        slices = {f"memorySlice{found['start'] + each}": 1 for each in range(found["size"])}
+        slices = {f"memorySlice{found['start'] + offset}": 1 for offset in range(found["size"])}
         devices.append(
             _device(
                 Accelerator(gpu, mig),
@@ -88,9 +79,11 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
     return devices
 
 
-def _device(grant: Accelerator, name: str, attributes: dict[str, Any], capacity: dict[str, int]) -> Device:
+def _device(
+    accelerator: Accelerator, name: str, attributes: dict[str, Any], capacity: dict[str, int]
+) -> SliceDevice:
     amounts = {key: {"value": _quantity(value)} for key, value in capacity.items()}
-    return Device(grant, {"name": name, "attributes": attributes, "capacity": amounts})
+    return SliceDevice(accelerator, {"name": name, "attributes": attributes, "capacity": amounts})
 
 
 def _string(text: str) -> dict[str, str]:
@@ -98,12 +91,13 @@ def _string(text: str) -> dict[str, str]:
 
 
 def _version(text: str) -> dict[str, str]:
-    """Strict semver: three numbers, and no leading zeros."""
+    """Spells a version as strict semver, which has three numbers and no leading zeros."""
     numbers = [*map(int, re.findall("[0-9]+", text)), 0, 0, 0]
     return {"version": ".".join(map(str, numbers[:3]))}
 
 
 def _quantity(amount: int) -> str:
+    """Spells a number as the API server would store it, with the largest binary suffix that divides it."""
     for power, suffix in ((40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")):
         if amount and amount % (1 << power) == 0:
             return f"{amount >> power}{suffix}"

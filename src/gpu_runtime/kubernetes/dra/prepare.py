@@ -1,7 +1,8 @@
 """Prepares and unprepares claims.
 
-A record is written before its spec and removed after it, so whatever a crash leaves, repeating either call
-finishes the job. A record never stands in for the work: each prepare looks at the node and writes the spec.
+Prepare writes the claim's record, applies its configuration and writes its CDI spec. Unprepare takes the same
+steps backwards. So whatever a crash leaves, repeating either call finishes the job. A record never stands in
+for the work: each prepare looks at the node and takes every step.
 """
 
 from __future__ import annotations
@@ -13,111 +14,132 @@ import time
 import structlog
 
 from gpu_runtime.base.errors import Refusal, quoted, reason
-from gpu_runtime.cdi.generate import Document
-from gpu_runtime.config.load import find_config, load_settings
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.kubernetes.common import specs
-from gpu_runtime.kubernetes.common.tenants import Tenants
-from gpu_runtime.kubernetes.dra import names
-from gpu_runtime.kubernetes.dra.catalog import Catalog, Stock
-from gpu_runtime.kubernetes.dra.claim import Allocation, Reference, Result, read_allocation
-from gpu_runtime.kubernetes.dra.cluster import NOT_FOUND, Cluster, ClusterError
+from gpu_runtime.kubernetes.common.claims import (
+    SET_ASIDE,
+    AllocationResult,
+    ClaimAllocation,
+    ClaimRef,
+    ClaimStore,
+    PreparedClaim,
+    check_uid,
+    read_allocation,
+)
+from gpu_runtime.kubernetes.common.cluster import NOT_FOUND, Cluster, ClusterError
+from gpu_runtime.kubernetes.common.in_use import InUse
+from gpu_runtime.kubernetes.common.names import GPU_DRA, cdi_name
+from gpu_runtime.kubernetes.dra.claim_config import apply_configs, choose_configs, undo_configs
 from gpu_runtime.kubernetes.dra.config import Config
-from gpu_runtime.kubernetes.dra.opaque import check_settings
-from gpu_runtime.kubernetes.dra.state import SET_ASIDE, Record, Store
+from gpu_runtime.kubernetes.dra.pool import Pool, PoolCache
 from gpu_runtime.linux import files
-from gpu_runtime.node.health.ledger import FaultStore
-from gpu_runtime.node.health.memory import boot_id
-from gpu_runtime.node.model import Accelerator
+from gpu_runtime.node.health.faults import FaultStore, boot_id
+from gpu_runtime.node.model import Accelerator, Node, accelerators_of
+from gpu_runtime.plan.devices import node_paths
 from gpu_runtime.service.watcher import NodeWatcher
 
-Grants = dict[str, Accelerator]
-"""By device name."""
+ByName = dict[str, Accelerator]
+"""A claim's accelerators, by their names in the slices."""
 
 
 class Preparer:
-    """Any thread may use it."""
+    """The GPU driver's ClaimPreparer. Any thread may use it."""
 
     def __init__(
-        self, config: Config, cluster: Cluster, tracker: NodeWatcher, catalog: Catalog, ledger: FaultStore
+        self,
+        config: Config,
+        settings: Settings,
+        cluster: Cluster,
+        watcher: NodeWatcher,
+        pools: PoolCache,
+        faults: FaultStore,
     ) -> None:
-        self.store = Store(config.kubelet_root_dir, _set_aside)
-        self._config, self._cluster = config, cluster
-        self._tracker, self._catalog, self._ledger = tracker, catalog, ledger
-        settings = load_settings(find_config())
+        self.store = ClaimStore(GPU_DRA, config.kubelet_root_dir, _set_aside)
+        self._hook_path, self._cluster = config.hook_path, cluster
+        self._watcher, self._pools, self._faults = watcher, pools, faults
         self._boot, self._spec_dir = boot_id(settings.host_root), specs.spec_dir(settings)
-        # Over the files only, so that an unprepare waits for neither NVML nor the API server.
+        # Held to change records and specs, but not to look at the node or to ask the API server.
         self._lock = threading.Lock()
 
     def recover(self) -> None:
-        """Clears away what a crash has left half written."""
+        """Clears away what a crash has left half written, and sets damaged records aside by reading them."""
         for name in files.list_names(self.store.directory):
             if name.startswith(files.TEMPORARY_PREFIX):
                 files.discard(os.path.join(self.store.directory, name))
         self.store.read_all()
 
-    def prepare(self, claim: Reference, deadline: float) -> tuple[Result, ...]:
-        allocation = self._allocation(claim)
+    def prepare(self, claim: ClaimRef, deadline: float) -> tuple[AllocationResult, ...]:
+        """Makes a claim's devices ready for its containers, and gives those devices."""
+        check_uid(claim.uid)
+        allocation = self._fetch_allocation(claim)
         if not allocation.results:
             return ()
-
-        def plan(*, retry: bool) -> tuple[Stock, Grants, Document]:
-            stock = self._look(deadline, retry=retry)
-            grants = self._grants(stock, claim, allocation.results)
-            return stock, grants, self._spec(stock, claim, grants)
-
         try:
-            stock, grants, spec = plan(retry=False)
+            pool, accelerators = self._find_on_node(claim, allocation.results, deadline, retry=False)
         except Refusal:
-            self._tracker.refresh()
-            stock, grants, spec = plan(retry=True)
-        for result in allocation.results:
-            check_settings(allocation.settings, result, is_mig=bool(grants[result.device].mig))
+            self._watcher.refresh()
+            pool, accelerators = self._find_on_node(claim, allocation.results, deadline, retry=True)
+        if isinstance(allocation, PreparedClaim):
+            configs = allocation.configs
+        else:
+            configs = choose_configs(allocation, accelerators)
         # NVIDIA's plugin takes no lock, so its pods can arrive at any time.
-        tenants = self._catalog.ownership.find_tenants([grant.gpu for grant in grants.values()])
+        in_use = self._pools.ownership.find_in_use([one.gpu for one in accelerators.values()])
+
         with self._lock:
             # The kubelet has given up by now, and may already have sent the unprepare.
             if time.monotonic() > deadline:
                 raise _too_slow()
-            record = self._record(stock, claim, allocation.results, grants)
+            spec = self._spec_path(pool, claim)
+            record = PreparedClaim(claim, self._boot, spec, allocation.results, _uuids(accelerators), configs)
             earlier = self.store.read(claim.uid)
             if not (earlier and earlier.boot_id == self._boot and earlier.uuids == record.uuids):
-                self._check_available(record, grants, tenants)
-            self._commit(record, spec, earlier)
+                self._check_available(record, accelerators, in_use)
+            self._commit(record, earlier, pool, accelerators)
         return allocation.results
 
-    def unprepare(self, claim: Reference) -> None:
-        """Needs neither the claim, which may be gone, nor a GPU, nor even the record."""
+    def unprepare(self, claim: ClaimRef) -> None:
+        """Removes a claim's spec, undoes its configuration, and removes its record.
+
+        Pods cannot end until this succeeds, so it needs neither the API server, nor a GPU, nor even the record.
+        """
         with self._lock:
             record = self.store.read(claim.uid)
+            _remove_spec(self._spec_dir, claim.uid)
             if record:
                 _remove_spec(os.path.dirname(record.spec), claim.uid)
-            _remove_spec(self._spec_dir, claim.uid)
+                undo_configs(record)
             _remove(self.store.path(claim.uid) + SET_ASIDE)
             _remove(self.store.path(claim.uid))
 
-    def keep_specs(self, stock: Stock) -> list[str]:
-        """A container that restarts gets its claim's spec with no new prepare. Gives the problems."""
+    def renew_specs(self, pool: Pool) -> list[str]:
+        """Writes the prepared claims' specs again, and gives the problems.
+
+        A container that restarts gets its claim's spec with no new prepare, perhaps after the driver has changed.
+        """
         problems = []
         with self._lock:
-            for earlier in self.store.read_all():
-                if earlier.boot_id != self._boot:
-                    continue
-                claim, grants = earlier.claim, None
+            for record in self.store.read_all():
                 try:
-                    grants = self._grants(stock, claim, earlier.results)
-                    spec = self._spec(stock, claim, grants)
-                    self._commit(self._record(stock, claim, earlier.results, grants), spec, earlier)
+                    if record.boot_id == self._boot:
+                        self._renew_spec(record, pool)
                 except Refusal as refusal:
-                    # A vanished MIG device's numbers go to its successor, which may be another tenant's.
-                    if grants is None:
-                        files.discard(earlier.spec)
-                    problems.append(
-                        f"the spec of claim {claim.namespace}/{claim.name} is not renewed: {refusal}"
-                    )
+                    problems.append(f"the spec of claim {record.claim.label} is not renewed: {refusal}")
         return problems
 
-    def _allocation(self, claim: Reference) -> Allocation:
-        self.store.path(claim.uid)
+    def _renew_spec(self, earlier: PreparedClaim, pool: Pool) -> None:
+        try:
+            accelerators = self._resolve(pool, earlier.claim, earlier.results)
+        except Refusal:
+            # A vanished MIG device's numbers go to its successor, which may be another pod's.
+            files.discard(earlier.spec)
+            raise
+        _check_node_has(pool.state.node, accelerators)
+        record = earlier._replace(spec=self._spec_path(pool, earlier.claim), uuids=_uuids(accelerators))
+        self._commit(record, earlier, pool, accelerators)
+
+    def _fetch_allocation(self, claim: ClaimRef) -> ClaimAllocation | PreparedClaim:
+        """Asks the API server what the claim was allocated. If it cannot say, the claim's record will do."""
         try:
             document = self._cluster.claim(claim.namespace, claim.name)
         except ClusterError as error:
@@ -126,58 +148,46 @@ class Preparer:
                 record = self.store.read(claim.uid)
             if error.status == NOT_FOUND or not record or record.boot_id != self._boot:
                 raise
-            return Allocation(record.results)
-        return read_allocation(document, claim, self._config.node_name)
+            return record
+        return read_allocation(document, claim, GPU_DRA.driver, self._cluster.node_name)
 
-    def _look(self, deadline: float, *, retry: bool) -> Stock:
-        findings = self._tracker.confirm(deadline - time.monotonic())
-        if findings is None:
+    def _find_on_node(
+        self, claim: ClaimRef, results: tuple[AllocationResult, ...], deadline: float, *, retry: bool
+    ) -> tuple[Pool, ByName]:
+        """Finds the claim's accelerators, in a look at the node that begins after this call."""
+        observation = self._watcher.confirm(deadline - time.monotonic())
+        if observation is None:
             raise _too_slow()
-        # The last inventory may have other device numbers, and the kubelet tries again.
-        if findings.problem or not findings.inventory:
-            raise Refusal(findings.problem)
-        return self._catalog.stock_of(findings.inventory, retry=retry)
+        # An earlier state may have other device numbers, and the kubelet tries again.
+        if observation.problem or not observation.state:
+            raise Refusal(observation.problem.removesuffix("."), code="kubernetes.node-unusable")
+        pool = self._pools.pool_of(observation.state, retry=retry)
+        accelerators = self._resolve(pool, claim, results)
+        _check_node_has(pool.state.node, accelerators)
+        return pool, accelerators
 
-    def _grants(self, stock: Stock, claim: Reference, results: tuple[Result, ...]) -> Grants:
-        """A prepared claim keeps a device that is withheld from new ones, as long as the node has it."""
-        grants = {name: device.grant for name, device in stock.devices.items()}
+    def _resolve(self, pool: Pool, claim: ClaimRef, results: tuple[AllocationResult, ...]) -> ByName:
+        """Looks up the devices' names. A prepared claim keeps one that has left the pool, while the node has it."""
+        known = {name: device.accelerator for name, device in pool.devices.items()}
         if (earlier := self.store.read(claim.uid)) and earlier.boot_id == self._boot:
-            present = {
-                grant.uuid: grant
-                for gpu in stock.inventory.node.gpus
-                for grant in [
-                    Accelerator(gpu, mig) for mig in (gpu.mig_devices if gpu.mig_enabled else [None])
-                ]
-            }
-            grants = {name: present[uuid] for name, uuid in earlier.uuids.items() if uuid in present} | grants
-        for result in results:
-            if result.device not in grants:
-                raise Refusal(
-                    f"the claim was allocated {quoted(result.device)}, which this node no longer offers. MIG or "
-                    "the driver's settings have changed, the GPU has failed, or a device plugin has given it out: "
-                    "create the pod and its claim again."
-                )
-        return {result.device: grants[result.device] for result in results}
+            present = {one.uuid: one for one in accelerators_of(pool.state.node.gpus) if one.is_usable}
+            known = {name: present[uuid] for name, uuid in earlier.uuids.items() if uuid in present} | known
+        if missing := [result.device for result in results if result.device not in known]:
+            raise Refusal(
+                f"the claim was allocated {quoted(missing[0])}, which this node no longer offers",
+                cure="MIG or the driver's settings have changed, the GPU has failed, or a device plugin has given "
+                "it out: create the pod and its claim again.",
+                code="kubernetes.unknown-device",
+            )
+        return {result.device: known[result.device] for result in results}
 
-    def _spec(self, stock: Stock, claim: Reference, grants: Grants) -> Document:
-        devices = {names.cdi_name(claim.uid, name): [grant] for name, grant in grants.items()}
-        driver = stock.inventory.node.driver
-        if gone := [each.source for each in driver.libraries if not os.path.exists(each.source)]:
-            raise Refusal(f"the driver's file {gone[0]} has gone. Finish installing the driver.")
-        try:
-            return specs.host_spec(stock.inventory, names.CDI_KIND, devices, self._config.hook_path)
-        except KeyError as error:
-            raise Refusal(f"the node has no device {error}. Look for NVRM lines in `dmesg`.") from None
+    def _spec_path(self, pool: Pool, claim: ClaimRef) -> str:
+        """Gives the place of a claim's spec, and notes the directory for an unprepare that finds no record."""
+        self._spec_dir = specs.spec_dir(pool.state.settings)
+        return os.path.join(self._spec_dir, GPU_DRA.spec_file(claim.uid))
 
-    def _record(self, stock: Stock, claim: Reference, results: tuple[Result, ...], grants: Grants) -> Record:
-        self._spec_dir = specs.spec_dir(stock.inventory.settings)
-        uuids = {name: grant.uuid for name, grant in grants.items()}
-        return Record(
-            claim, self._boot, os.path.join(self._spec_dir, names.spec_name(claim.uid)), results, uuids
-        )
-
-    def _check_available(self, record: Record, grants: Grants, tenants: Tenants) -> None:
-        """Admin access is for looking at devices that are busy or ill, so nothing here concerns it."""
+    def _check_available(self, record: PreparedClaim, accelerators: ByName, in_use: InUse) -> None:
+        """Refuses a device that is busy or unhealthy, except for admin access, which is for looking at those."""
         # No container outlasts a boot, so neither does a hold.
         holders = {
             other.uuids[result.device]: other.claim
@@ -186,47 +196,78 @@ class Preparer:
             if other.claim.uid != record.claim.uid and other.boot_id == self._boot and not result.admin
         }
         for name in (result.device for result in record.results if not result.admin):
-            grant = grants[name]
-            if grant.gpu in tenants:
-                self._catalog.expire()
-                raise Refusal(f"{name} is not free: {tenants[grant.gpu]}")
-            if fault := self._ledger.fault_of(grant.gpu, grant.mig):
+            accelerator = accelerators[name]
+            if accelerator.gpu in in_use:
+                self._pools.expire()
+                use = in_use[accelerator.gpu]
                 raise Refusal(
-                    f"{name} ({grant.uuid}) is unhealthy: {fault.reason}. Create the pod and its claim again, "
-                    "to be given another."
+                    f"{name} is not free: {use.cause}", cure=use.cure, code="kubernetes.device-in-use"
                 )
-            if holder := holders.get(grant.uuid):
+            if fault := self._faults.fault_of(*accelerator):
                 raise Refusal(
-                    f"{name} is still prepared for the claim {holder.namespace}/{holder.name}. Wait for its pods "
-                    f"to end. If none is left on this node, remove {self.store.path(holder.uid)}."
+                    f"{name} ({accelerator.uuid}) is unhealthy: {fault.reason}",
+                    cure="Create the pod and its claim again, to be given another.",
+                    code="kubernetes.device-unhealthy",
+                )
+            if holder := holders.get(accelerator.uuid):
+                path = self.store.path(holder.uid)
+                raise Refusal(
+                    f"{name} is still prepared for the claim {holder.label}",
+                    cure=f"Wait for its pods to end. If none is left on this node, remove {path}.",
+                    code="kubernetes.device-in-use",
                 )
 
-    def _commit(self, record: Record, spec: Document, earlier: Record | None) -> None:
+    def _commit(
+        self, record: PreparedClaim, earlier: PreparedClaim | None, pool: Pool, accelerators: ByName
+    ) -> None:
+        """Takes the three steps of a prepare, in place of `earlier`. A new claim that is refused leaves nothing."""
+        uid, hook = record.claim.uid, specs.host_hook(pool.state, self._hook_path)
         if earlier and earlier.spec != record.spec:
-            _remove_spec(os.path.dirname(earlier.spec), record.claim.uid)
+            _remove_spec(os.path.dirname(earlier.spec), uid)
+        if earlier and (earlier.uuids, earlier.configs) != (record.uuids, record.configs):
+            undo_configs(earlier)
         if record != earlier:
             self.store.write(record)
-        _remove(_nvidias_twin(record.spec))
         try:
-            specs.write_spec(record.spec, spec)
+            edits = {cdi_name(uid, name): own for name, own in apply_configs(record, accelerators).items()}
+            devices = {cdi_name(uid, name): [accelerator] for name, accelerator in accelerators.items()}
+            _remove(_nvidias_spec(record.spec))
+            specs.write_spec(record.spec, specs.host_spec(pool.state, GPU_DRA.cdi_kind, devices, hook, edits))
         except Refusal:
             if not earlier:
-                files.discard(self.store.path(record.claim.uid))
+                undo_configs(record)
+                files.discard(self.store.path(uid))
             raise
 
 
+def _uuids(accelerators: ByName) -> dict[str, str]:
+    return {name: accelerator.uuid for name, accelerator in accelerators.items()}
+
+
+def _check_node_has(node: Node, accelerators: ByName) -> None:
+    """Refuses to go on if a spec would name a library or a device node that is not there."""
+    if gone := [library.source for library in node.driver.libraries if not os.path.exists(library.source)]:
+        cause = f"the driver's file {gone[0]} has gone"
+        raise Refusal(cause, cure="Finish installing the driver.", code="node.driver-file-gone")
+    for name, accelerator in accelerators.items():
+        if not all(path in node.devices.nodes for path in node_paths(node, accelerator)):
+            cause = f"the node has no device nodes for {name} ({accelerator.label})"
+            raise Refusal(cause, cure="Look for NVRM lines in `dmesg`.", code="node.no-device-node")
+
+
 def _too_slow() -> Refusal:
-    return Refusal("the GPUs could not be checked in time. See whether `nvidia-smi` works on the node.")
+    cure = "See whether `nvidia-smi` works on the node."
+    return Refusal("the GPUs could not be checked in time", cure=cure, code="kubernetes.too-slow")
 
 
 def _remove_spec(directory: str, uid: str) -> None:
-    path = os.path.join(directory, names.spec_name(uid))
-    _remove(_nvidias_twin(path))
+    path = os.path.join(directory, GPU_DRA.spec_file(uid))
+    _remove(_nvidias_spec(path))
     _remove(path)
 
 
-def _nvidias_twin(spec_path: str) -> str:
-    """What NVIDIA's driver wrote for the same claim. Beside ours, engines would accept neither."""
+def _nvidias_spec(spec_path: str) -> str:
+    """Gives the path of what NVIDIA's driver wrote for the same claim. Beside ours, engines would accept neither."""
     return spec_path.removesuffix(".json") + ".yaml"
 
 
@@ -235,10 +276,12 @@ def _remove(path: str) -> None:
         if os.path.lexists(path):
             os.unlink(path)
     except OSError as error:
-        raise Refusal(f"cannot remove {reason(error)}. Make its directory writable for the driver.") from None
+        cure = "Make its directory writable for the driver."
+        raise Refusal(f"cannot remove {reason(error)}", cure=cure, code="kubernetes.cannot-remove") from error
 
 
 def _set_aside(path: str, why: str) -> None:
+    """Renames a file that is no record, so that it blocks no prepare, but still warns the device plugin off."""
     aside = path + SET_ASIDE
     try:
         os.replace(path, aside)

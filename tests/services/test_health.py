@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from gpu_runtime.node.health.policy import read_policy
-from tests.unit.kubernetes.kubelet import GPU, eventually
+from tests.harness.waiting import wait_for, wait_for_value
+from tests.services.kubelet import GPU
 
 pytestmark = pytest.mark.private
 
@@ -18,8 +18,8 @@ def test_a_transient_fault_ends_and_a_fatal_one_lasts_until_a_reboot(node, kubel
     harmless, transient, fatal = (gpu.uuid for gpu in node.gpus[:3])
     for index, xid in ((0, 31), (2, 79), (1, 94)):
         node.inject_xid(index, xid)
-    eventually(lambda: [each["device"] for each in plugin.events("recovered")], [transient])
-    eventually(kubelet.unhealthy, {fatal})
+    wait_for_value(lambda: [each["device"] for each in plugin.events("recovered")], [transient])
+    wait_for_value(kubelet.unhealthy, {fatal})
     assert [each["device"] for each in plugin.events("unhealthy")] == [fatal, transient]
     assert plugin.metric("xids_total", uuid=harmless, xid="31") == 1
 
@@ -44,34 +44,35 @@ def test_a_fault_covers_every_replica_and_only_its_instance(node, kubelet, start
         sharing={"timeSlicing": {"resources": slicing}},
         settings={"state-dir": "/proc/x"},
     )
-    eventually(lambda: len(kubelet.capacity()), 5)
+    wait_for_value(lambda: len(kubelet.capacity()), 5)
     instance = node.gpus[1].mig_devices[2]
     node.inject_xid(0, 79)
     node.inject_xid(1, 94, instance.gpu_instance, instance.compute_instance)
     node.inject_xid(3, 48)
     replicas = {f"{each.uuid}::{number}" for each in (node.gpus[0], instance) for number in (0, 1)}
-    eventually(kubelet.unhealthy, replicas | {mig.uuid for mig in node.gpus[3].mig_devices})
+    wait_for_value(kubelet.unhealthy, replicas | {mig.uuid for mig in node.gpus[3].mig_devices})
     record = json.loads((kubelet.directory / "gpu-faults.json").read_text())
     assert record["xids"] == {node.gpus[0].uuid: 79, node.gpus[3].uuid: 48}
 
 
+@pytest.mark.exhaustive
 def test_gpus_that_are_lost_hang_or_crash_nvml_affect_no_other(node, kubelet, start):
     start(QUICK, settings={"nvml-timeout": 2})
     uuids = kubelet.ids()
     faults = {0: "lost", 1: "hang", 5: "crash"}
     for index, fault in faults.items():
         node.set_fault(index, fault)
-    eventually(kubelet.unhealthy, {uuids[index] for index in faults})
+    wait_for_value(kubelet.unhealthy, {uuids[index] for index in faults})
     assert kubelet.prefer(2, uuids[2:5]) == uuids[2:4]
     assert kubelet.allocate(uuids[2:3]).envs == {"NVIDIA_VISIBLE_DEVICES": uuids[2]}
 
     for index in faults:
         node.set_fault(index, None)
-    eventually(kubelet.unhealthy, set())
+    wait_for_value(kubelet.unhealthy, set())
     ever = {each.ID for devices in kubelet.lists[GPU] for each in devices if each.health != "Healthy"}
     assert ever == {uuids[index] for index in faults}
     node.inject_xid(1, 79)
-    eventually(kubelet.unhealthy, {uuids[1]})
+    wait_for_value(kubelet.unhealthy, {uuids[1]})
 
 
 def test_a_gpu_that_is_lost_from_the_start_is_listed_and_comes_back(node, kubelet, start):
@@ -81,7 +82,7 @@ def test_a_gpu_that_is_lost_from_the_start_is_listed_and_comes_back(node, kubele
     assert (kubelet.ids(), kubelet.unhealthy()) == (uuids, {uuids[2]})
     assert kubelet.prefer(2, uuids[3:]) == uuids[6:]
     node.set_fault(2, None)
-    eventually(kubelet.unhealthy, set())
+    wait_for_value(kubelet.unhealthy, set())
     assert kubelet.prefer(2, uuids[:4]) == uuids[2:4]
 
 
@@ -89,23 +90,7 @@ def test_a_failure_of_nvml_leaves_the_gpus_on_offer(node, kubelet, start):
     plugin = start()
     node.set_fault(None, "crash")
     plugin.process.send_signal(signal.SIGHUP)
-    eventually(lambda: plugin.said("did not start"))
+    wait_for(lambda: plugin.said("did not start"))
     assert (kubelet.capacity(), kubelet.unhealthy()) == ({GPU: 8}, set())
     assert kubelet.prefer(2, kubelet.ids()[:4]) == kubelet.ids()[2:4]
     assert plugin.get("/readyz")[0] == 200
-
-
-@pytest.mark.parametrize(
-    ("disabled", "enabled", "counted"),
-    [
-        ("", "", [48, 79]),
-        (" 48 ,nonsense", "", [79]),
-        ("XIDS", "", []),
-        ("all", "13, 79", [13, 79]),
-        ("48", "all", [13, 48, 79]),
-    ],
-)
-def test_nvidias_variables_choose_the_xids(disabled, enabled, counted):
-    policy = read_policy({"DP_DISABLE_HEALTHCHECKS": disabled, "DP_ENABLE_HEALTHCHECKS": enabled}, 1, 1)
-    assert [xid for xid in (13, 48, 79) if policy.counts(xid)] == counted
-    assert not policy.is_off

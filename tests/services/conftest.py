@@ -1,9 +1,13 @@
+"""The Kubernetes services as processes, beside a stand-in kubelet and API server. They need the sandbox."""
+
 import json
 
 import pytest
 import yaml
 
-from tests.unit.kubernetes.kubelet import Kubelet, Plugin, eventually
+from tests.harness.waiting import wait_for
+from tests.services.dra import Site
+from tests.services.kubelet import Kubelet, Plugin
 
 
 @pytest.fixture
@@ -13,6 +17,14 @@ def kubelet(workdir, in_sandbox):
     kubelet.start()
     yield kubelet
     kubelet.stop()
+
+
+@pytest.fixture
+def site(node, workdir, in_sandbox):
+    (workdir / "k").mkdir()
+    site = Site(node, workdir / "k")
+    yield site
+    site.close()
 
 
 @pytest.fixture
@@ -42,7 +54,7 @@ def start(node, kubelet, workdir, configure):
         log = workdir / f"plugin-{len(started)}.log"
         started.append(Plugin(arguments, {"GPU_RUNTIME_CONFIG": str(config), **(env or {})}, log))
         if wait:
-            eventually(lambda: bool(kubelet.capacity()) or started[-1].process.poll())
+            wait_for(lambda: bool(kubelet.capacity()) or started[-1].process.poll())
         return started[-1]
 
     yield start

@@ -6,7 +6,8 @@ import grpc
 import pytest
 
 from gpu_runtime.cdi.registry import load_registry
-from tests.unit.kubernetes.kubelet import GPU, eventually
+from tests.harness.waiting import wait_for, wait_for_value
+from tests.services.kubelet import GPU
 
 VENDOR = "k8s.device-plugin.nvidia.com"
 
@@ -79,7 +80,7 @@ def test_the_extras_that_the_node_has_get_specs_of_their_own(node, kubelet, star
     assert (response.envs["NVIDIA_IMEX_CHANNELS"], response.envs["NVIDIA_GDRCOPY"]) == ("0", "enabled")
     names = [each.name for each in response.cdi_devices]
     assert names[1:] == [f"{VENDOR}/imex-channel=0"]
-    eventually(lambda: plugin.said("gdrcopy is enabled, but"))
+    wait_for(lambda: plugin.said("gdrcopy is enabled, but"))
     specs = load_registry((str(workdir / "cdi"),)).specs.values()
     assert set(names) <= {f"{spec['kind']}={each['name']}" for spec in specs for each in spec["devices"]}
 
@@ -117,7 +118,7 @@ def test_each_mig_strategy(node, kubelet, start, configure):
 
     configure(flags={"migStrategy": "mixed", "plugin": {"passDeviceSpecs": True}})
     sizes = {"3g.40gb": 2, "2g.20gb": 1, "1g.10gb": 2, "1g.20gb.gfx": 1}
-    eventually(kubelet.capacity, {GPU: 2} | {f"nvidia.com/mig-{name}": n for name, n in sizes.items()})
+    wait_for_value(kubelet.capacity, {GPU: 2} | {f"nvidia.com/mig-{name}": n for name, n in sizes.items()})
     assert (kubelet.directory / "nvidia-mig-3g.40gb.sock").is_socket()
     large = [node.gpus[each].mig_devices[0].uuid for each in (1, 3)]
     response = kubelet.allocate(large[:1], "nvidia.com/mig-3g.40gb")
@@ -125,11 +126,11 @@ def test_each_mig_strategy(node, kubelet, start, configure):
     assert sum("/nvidia-caps/" in each.container_path for each in response.devices) == 2
 
     configure(flags={"migStrategy": "single"})
-    eventually(kubelet.capacity, {})
-    eventually(lambda: "GPU 1 has it and GPU 0 does not" in plugin.get("/readyz")[1])
+    wait_for_value(kubelet.capacity, {})
+    wait_for(lambda: "GPU 1 has it and GPU 0 does not" in plugin.get("/readyz")[1])
 
     configure(flags={"migStrategy": "single"}, devices={"include": ["1:0", "3:0"]})
-    eventually(kubelet.capacity, {GPU: 2})
+    wait_for_value(kubelet.capacity, {GPU: 2})
     assert kubelet.ids() == large
 
 
@@ -140,7 +141,7 @@ def test_some_gpus_are_shared_under_another_name_and_some_withheld(node, kubelet
         sharing={"timeSlicing": {"resources": [entry], "failRequestsGreaterThanOne": True}},
         devices={"exclude": [5, gpus[6].uuid, gpus[7].bus_id]},
     )
-    eventually(kubelet.capacity, {GPU: 3, shared: 6})
+    wait_for_value(kubelet.capacity, {GPU: 3, shared: 6})
     assert kubelet.ids() == [gpu.uuid for gpu in gpus[2:5]]
     replicas = kubelet.ids(shared)
     assert replicas == [f"{gpu.uuid}::{number}" for gpu in gpus[:2] for number in range(3)]

@@ -7,17 +7,18 @@ import time
 
 import structlog
 
-from gpu_runtime.base.notices import Notices
-from gpu_runtime.kubernetes.dra.cluster import CONFLICT, NOT_FOUND, Cluster, ClusterError, Object
-from gpu_runtime.kubernetes.dra.names import DRIVER
+from gpu_runtime.kubernetes.common.cluster import CONFLICT, NOT_FOUND, Cluster, ClusterError, Object
+from gpu_runtime.service.process import Notices
 
-MOST_DEVICES = 128
+MOST_DEVICES = 128  # in one slice
 # Also what keeps a fight with another writer from flooding the API server.
 _SHORTEST_PAUSE, _LONGEST_RETRY_SECONDS = 0.1, 10
 _STEADY_WATCH_SECONDS = 60
 
 
 class Publisher:
+    """Writes the slices from one thread, and watches for changes to them from another."""
+
     def __init__(self, cluster: Cluster, interval: float) -> None:
         self.problem = "the ResourceSlices are not published yet."
         self.publications = 0
@@ -28,19 +29,21 @@ class Publisher:
         """The last specs written, as sent and as stored: a server may respell or drop fields."""
         self._wake = threading.Event()
         self.threads = [
-            threading.Thread(target=self._keep, name="slices", daemon=True),
+            threading.Thread(target=self._keep_published, name="slices", daemon=True),
             threading.Thread(target=self._watch, name="slice-watch", daemon=True),
         ]
 
     def offer(self, devices: list[Object]) -> None:
+        """Sets the devices that the slices should hold. Nothing is written before the first call."""
         if devices != self._wanted:
             self._wanted = devices
             self._wake.set()
 
     def check(self) -> None:
+        """Has the slices compared with the offer at once."""
         self._wake.set()
 
-    def _keep(self) -> None:
+    def _keep_published(self) -> None:
         notices, failures = Notices(), 0
         while True:
             self._wake.clear()
@@ -70,8 +73,9 @@ class Publisher:
             time.sleep(_backoff(failures))
 
     def _reconcile(self, devices: list[Object]) -> None:
-        existing = sorted(self._cluster.slices(), key=lambda each: each["metadata"]["name"])
-        found = [each["spec"] for each in existing]
+        """Rewrites the pool as a new generation, unless the API server has just what is wanted."""
+        existing = sorted(self._cluster.slices(), key=lambda document: document["metadata"]["name"])
+        found = [document["spec"] for document in existing]
         newest = max((spec["pool"].get("generation", 0) for spec in found), default=0)
         specs = self._specs(devices, newest)
         expected = self._stored[1] if specs == self._stored[0] else specs
@@ -85,28 +89,37 @@ class Publisher:
         self._generation = max(self._generation, newest) + 1
         specs, stored = self._specs(devices, self._generation), []
         # A slice cannot move to another pool.
-        spare = [each for each in existing if each["spec"]["pool"]["name"] == self._cluster.node_name]
+        spare = [
+            document for document in existing if document["spec"]["pool"]["name"] == self._cluster.node_name
+        ]
         for spec in specs:
-            metadata = {"generateName": f"{self._cluster.node_name[:40].rstrip('.-')}-{DRIVER}-"}
+            metadata = {
+                "generateName": f"{self._cluster.node_name[:40].rstrip('.-')}-{self._cluster.driver}-"
+            }
             if spare:
                 existing.remove(spare[0])
                 metadata = spare.pop(0)["metadata"]
             stored.append(self._cluster.save_slice({"metadata": metadata | owned, "spec": spec})["spec"])
         self._stored = specs, stored
-        for each in existing:
-            self._cluster.delete_slice(each["metadata"]["name"])
+        for document in existing:
+            self._cluster.delete_slice(document["metadata"]["name"])
         self.publications += 1
         structlog.get_logger().info(
             "published", devices=len(devices), slices=len(specs), generation=self._generation
         )
 
     def _specs(self, devices: list[Object], generation: int) -> list[Object]:
-        """With no devices there is still one slice, which tells an empty pool from an unknown one."""
+        """Splits devices into slices. With none there is still one slice, which tells an empty pool from no pool."""
         node = self._cluster.node_name
         parts = [devices[at : at + MOST_DEVICES] for at in range(0, len(devices) or 1, MOST_DEVICES)]
         pool = {"name": node, "generation": generation, "resourceSliceCount": len(parts)}
         return [
-            {"driver": DRIVER, "nodeName": node, "pool": pool, **({"devices": part} if part else {})}
+            {
+                "driver": self._cluster.driver,
+                "nodeName": node,
+                "pool": pool,
+                **({"devices": part} if part else {}),
+            }
             for part in parts
         ]
 

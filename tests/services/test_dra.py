@@ -13,16 +13,9 @@ import pytest
 from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.kubernetes.common.podresources import list_resources
 from gpu_runtime.simulator import build_node
-from tests.unit.kubernetes.dra import DRIVER, NODE, Site
-from tests.unit.kubernetes.kubelet import GPU, eventually
-
-
-@pytest.fixture
-def site(node, workdir, in_sandbox):
-    (workdir / "k").mkdir()
-    site = Site(node, workdir / "k")
-    yield site
-    site.close()
+from tests.harness.waiting import wait_for, wait_for_value
+from tests.services.dra import DRIVER, NODE, Site
+from tests.services.kubelet import GPU
 
 
 def name_of(gpu):
@@ -36,7 +29,7 @@ def nodes_of(spec):
 @pytest.mark.node("h100-mig")
 def test_gpus_and_mig_devices_are_published_and_prepared_under_nvidias_names(node, site):
     driver = site.start()
-    eventually(lambda: driver.get("/readyz"), (200, "ok\n"))
+    wait_for_value(lambda: driver.get("/readyz"), (200, "ok\n"))
     assert (site.info.type, site.info.name, site.info.supported_versions) == (
         "DRAPlugin",
         DRIVER,
@@ -115,9 +108,12 @@ def test_each_claim_has_its_own_outcome(site):
         (api.allocate("nic-0", driver="nic.example.com"), ""),
         (api.allocate("gpu-7", config=[opaque(sharing=mps)]), "MPS, which is not supported yet"),
         (api.allocate("gpu-7", config=[opaque(sharing=long)]), "interval 'Long'"),
-        (api.allocate("gpu-7", config=[opaque(sharing="yes")]), "not an object"),
-        (api.allocate("gpu-7", config=[opaque(shareing={})]), "unknown field 'shareing'"),
-        (api.allocate("gpu-7", config=[opaque(kind="VfioDeviceConfig")]), "kind 'VfioDeviceConfig'"),
+        (api.allocate("gpu-7", config=[opaque(sharing="yes")]), "sharing must be a section"),
+        (api.allocate("gpu-7", config=[opaque(shareing={})]), "no key 'parameters.shareing'"),
+        (
+            api.allocate("gpu-7", config=[opaque(kind="VfioDeviceConfig")]),
+            "but it is the text 'VfioDeviceConfig'",
+        ),
         (api.allocate("gpu-7", config=[opaque(apiVersion="v2")]), "apiVersion"),
         (api.allocate("gpu-7", config=[opaque(requests=["gpu"], kind="MigDeviceConfig")]), "Use a GpuConfig"),
         (api.allocate("gpu-7", pool="node-b"), "--node-name"),
@@ -158,7 +154,7 @@ def test_state_is_never_trusted_over_the_node_and_a_corrupt_file_is_set_aside(si
     edit(newer, version=2)
     (site.state / f"{corrupt.uid}.json").write_bytes(b'{"vers\xff')
     second = site.start()
-    eventually(site.spec_path(running).exists)
+    wait_for(site.spec_path(running).exists)
     assert second.said(f"set aside as {site.state}/{corrupt.uid}.json.corrupt")
     assert second.said("it has version '2'")
     assert site.prepare(rebooted, corrupt) == answers[:2]
@@ -168,6 +164,75 @@ def test_state_is_never_trusted_over_the_node_and_a_corrupt_file_is_set_aside(si
     assert not any(site.unprepare(*claims, successor))
     assert site.leftovers() == []
     assert site.api.writes == 1
+
+
+# A way of sharing that changes something: a file stands for the device's setting.
+MARKING = """
+import json, pathlib
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.kubernetes.dra.claim_config import STRATEGIES, Strategy
+from gpu_runtime.plan.edits import Edits
+from gpu_runtime.plan.model import Variable
+
+def apply(claim, accelerator, parameters, root=pathlib.Path({root!r}), state=pathlib.Path({state!r})):
+    recorded = json.loads((state / (claim.uid + ".json")).read_text())["devices"]
+    assert [device["config"] for device in recorded if device["uuid"] == accelerator.uuid] == [parameters]
+    (root / accelerator.uuid).touch()
+    if claim.name == "unlucky":
+        raise Refusal("it went wrong halfway", cure="Try again.", code="kubernetes.test")
+    return Edits(env=(Variable("MARKED", accelerator.uuid, ""),))
+
+def undo(claim, uuid, parameters, root=pathlib.Path({root!r})):
+    (root / uuid).unlink(missing_ok=True)
+
+STRATEGIES["Marking"] = Strategy(apply, undo)
+"""
+
+
+def test_a_configuration_is_recorded_then_applied_and_is_undone_after_a_restart(node, site):
+    prelude = MARKING.format(root=str(site.root), state=str(site.state))
+    driver, gpus = site.start(prelude=prelude), node.gpus
+    config = [opaque(requests=["gpu"], sharing={"strategy": "Marking"})]
+    claim = site.api.allocate(name_of(gpus[0]), name_of(gpus[1]), config=config)
+    site.api.claims[claim.name]["status"]["allocation"]["devices"]["results"][1]["request"] = "plain"
+    unlucky = site.api.allocate(name_of(gpus[2]), config=config)
+    site.api.claims["unlucky"], unlucky.name = site.api.claims[unlucky.name], "unlucky"
+
+    def marked():
+        return [path.name for path in site.root.glob("GPU-*")]
+
+    assert [answer.error for answer in site.prepare(claim, unlucky)] == [
+        "",
+        "it went wrong halfway. Try again.",
+    ]
+    spec = site.spec(claim)
+    assert [device["containerEdits"].get("env") for device in spec["devices"]] == [
+        [f"MARKED={gpus[0].uuid}"],
+        None,
+    ]
+    assert marked() == [gpus[0].uuid]
+    assert not any(unlucky.uid in name for name in site.leftovers())
+
+    driver.process.kill()
+    driver.process.wait()
+    site.spec_path(claim).unlink()
+    site.start(prelude=prelude)
+    site.api.down = True
+    assert site.refusal(claim) == ""
+    assert site.spec(claim) == spec
+    assert site.unprepare(claim) == [""]
+    assert marked() == site.leftovers() == []
+
+
+def test_a_bug_in_making_a_spec_is_not_blamed_on_the_hardware(site):
+    site.start(
+        prelude="from gpu_runtime.cdi import generate; generate.accelerator_devices = lambda *_: {}['x']"
+    )
+    message = site.refusal(site.api.allocate("gpu-0"))
+    driver = site.drivers.pop()  # the fixture allows no internal error
+    driver.stop()
+    assert "internal error" in message
+    assert "dmesg" not in message
 
 
 # Kills the driver just before a file whose path holds the words in the file `trap` is put in place or removed.
@@ -183,6 +248,7 @@ sys.addaudithook(spring)
 """
 
 
+@pytest.mark.exhaustive
 def test_a_crash_at_any_step_is_finished_by_the_next_call(site):
     trap, claim = site.root / "trap", site.api.allocate("gpu-0")
     prelude = TRAP.format(str(trap))
@@ -214,16 +280,16 @@ def test_prepare_follows_a_driver_that_is_replaced(node, site):
     assert site.refusal(held) == ""
     node.load_driver(None)
     assert "driver is not loaded" in site.refusal(claim)
-    eventually(site.api.devices, {})
+    wait_for_value(site.api.devices, {})
 
     node.install_driver("580.65.06")
     node.load_driver("580.65.06", new_majors=True)
     assert site.refusal(claim) == ""
     edits = site.spec(claim)["containerEdits"]
     assert any(each["hostPath"].endswith("libcuda.so.580.65.06") for each in edits["mounts"])
-    eventually(lambda: site.spec(held)["containerEdits"], edits)
+    wait_for_value(lambda: site.spec(held)["containerEdits"], edits)
     versions = [{"version": "580.65.6"}] * 2
-    eventually(
+    wait_for_value(
         lambda: [each["attributes"]["driverVersion"] for each in site.api.devices().values()], versions
     )
 
@@ -234,12 +300,12 @@ def test_slices_follow_deletion_mig_and_faults(node, site):
     driver = site.start("--health-quiet-period=0.1")
     api, devices = site.api, site.api.devices()
     api.wipe()
-    eventually(api.devices, devices)
+    wait_for_value(api.devices, devices)
     assert api.specs()[0]["pool"]["generation"] == 2
 
     whole = node.gpus[0]
     node.inject_xid(0, 79)
-    eventually(lambda: whole.uuid in api.uuids(), False)
+    wait_for_value(lambda: whole.uuid in api.uuids(), False)
     assert "unhealthy: XID 79" in site.refusal(api.allocate(name_of(whole)))
     assert site.refusal(api.allocate(name_of(whole), adminAccess=True)) == ""
     assert whole.uuid in (site.state.parent / "gpu-faults.json").read_text()
@@ -249,22 +315,23 @@ def test_slices_follow_deletion_mig_and_faults(node, site):
     node.set_mig(3, None)
     assert "no longer offers" in site.refusal(stale)
     expected = {f"{name_of(node.gpus[1])}-mig-7g80gb-0-0", *map(name_of, node.gpus[2:])}
-    eventually(lambda: set(api.devices()), expected)
+    wait_for_value(lambda: set(api.devices()), expected)
 
     node.set_fault(2, "lost")
-    eventually(lambda: set(api.devices()), expected - {name_of(node.gpus[2])})
+    wait_for_value(lambda: set(api.devices()), expected - {name_of(node.gpus[2])})
     assert site.refusal(api.allocate(name_of(node.gpus[3]))) == ""
     node.set_fault(2, None)
-    eventually(lambda: set(api.devices()), expected)
+    wait_for_value(lambda: set(api.devices()), expected)
 
     site.register("too old")
     assert "did not register the driver: too old" in driver.get("/readyz")[1]
     site.registrar.unlink()
-    eventually(site.registrar.exists)
+    wait_for(site.registrar.exists)
     site.register()
-    eventually(lambda: driver.get("/readyz")[0], 200)
+    wait_for_value(lambda: driver.get("/readyz")[0], 200)
 
 
+@pytest.mark.exhaustive
 def test_a_large_pool_is_split_and_mended_when_no_event_tells_of_a_loss(workdir, in_sandbox):
     node = build_node(workdir / "node", "h100-mig", gpu_count=19)
     for index in range(19):
@@ -278,15 +345,15 @@ def test_a_large_pool_is_split_and_mended_when_no_event_tells_of_a_loss(workdir,
             )
 
         driver = site.start("--reconcile-interval=0.1")
-        eventually(pools, [(5, 1, 2), (128, 1, 2)])
+        wait_for_value(pools, [(5, 1, 2), (128, 1, 2)])
         assert len(site.api.devices()) == 133
         site.api.down = True
-        eventually(lambda: "cannot list ResourceSlices" in driver.get("/readyz")[1])
+        wait_for(lambda: "cannot list ResourceSlices" in driver.get("/readyz")[1])
         site.api.slices.popitem()
         site.api.down = False
-        eventually(pools, [(5, 2, 2), (128, 2, 2)])
+        wait_for_value(pools, [(5, 2, 2), (128, 2, 2)])
         node.set_mig(0, [])
-        eventually(lambda: [(size, count) for size, _, count in pools()], [(126, 1)])
+        wait_for_value(lambda: [(size, count) for size, _, count in pools()], [(126, 1)])
 
 
 def test_it_and_the_device_plugin_never_offer_the_same_gpu(node, site, kubelet, start, configure):
@@ -304,12 +371,12 @@ def test_it_and_the_device_plugin_never_offer_the_same_gpu(node, site, kubelet, 
 
     plugin = start(devices={"exclude": ["0", "1"]})
     configure()
-    eventually(lambda: plugin.said("already offers GPU 0"))
+    wait_for(lambda: plugin.said("already offers GPU 0"))
     assert kubelet.capacity() == {GPU: 6}
 
     driver.stop()
     plugin.process.send_signal(signal.SIGHUP)
-    eventually(kubelet.capacity, {GPU: 8})
+    wait_for_value(kubelet.capacity, {GPU: 8})
     late = site.launch("--include=2")
     assert late.process.wait(30) == 1
     assert late.said("gpu-device-plugin already offers GPU 2")
@@ -333,21 +400,21 @@ def test_the_plugin_leaves_out_the_gpus_that_claims_still_have(node, site, kubel
 
     plugin = start(settings={"kubernetes": {"root-dir": str(site.root)}})
     assert set(kubelet.ids()) == {watched.uuid, rebooted.uuid}
-    eventually(
-        lambda: plugin.said(f"not offered yet: it is prepared for the claim default/{claims[1].name}.")
-    )
+    wait_for(lambda: plugin.said(f"not offered yet: it is prepared for the claim default/{claims[1].name}."))
 
     # The driver overlaps, but has to stay so that the claims' pods can end.
     driver = site.start()
-    eventually(lambda: "gpu-device-plugin already offers GPU 2" in driver.get("/readyz")[1])
-    eventually(site.api.devices, {})
+    wait_for(lambda: "gpu-device-plugin already offers GPU 2" in driver.get("/readyz")[1])
+    wait_for_value(site.api.devices, {})
     assert "already offers" in site.refusal(site.api.allocate(name_of(watched)))
     assert site.unprepare(claims[0]) == [""]
-    eventually(lambda: set(kubelet.ids()), {whole.uuid, watched.uuid, rebooted.uuid})
+    wait_for_value(lambda: set(kubelet.ids()), {whole.uuid, watched.uuid, rebooted.uuid})
 
 
 def write_checkpoint(site, **ids_by_pod):
-    entries = [{"PodUID": uid, "DeviceIDs": {"0": ids}} for uid, ids in ids_by_pod.items()]
+    entries = [
+        {"PodUID": uid, "ContainerName": "main", "DeviceIDs": {"0": ids}} for uid, ids in ids_by_pod.items()
+    ]
     site.plugin_dir.mkdir(exist_ok=True)
     path = site.plugin_dir / "kubelet_internal_checkpoint"
     path.write_text(json.dumps({"Data": {"PodDeviceEntries": entries}}))
@@ -355,6 +422,7 @@ def write_checkpoint(site, **ids_by_pod):
 
 
 @pytest.mark.node("h100-mig")
+@pytest.mark.exhaustive
 def test_the_driver_leaves_out_the_gpus_that_a_plugins_pods_still_have(node, site):
     shared, split, left, unused = node.gpus
     write_checkpoint(
@@ -367,33 +435,37 @@ def test_the_driver_leaves_out_the_gpus_that_a_plugins_pods_still_have(node, sit
     free = {left.uuid, *(each.uuid for each in unused.mig_devices)}
     assert site.api.uuids() == free
     assert "no longer offers" in site.refusal(site.api.allocate(name_of(shared)))
-    eventually(lambda: driver.said("is not offered yet: a device plugin gave it to the pod with UID a."))
+    wait_for(lambda: driver.said("is not offered yet: a device plugin gave it to the pod with UID a."))
     assert "gpus_withheld 2.0" in driver.get("/metrics")[1]
 
     (site.root / "pods/a").rmdir()
-    eventually(site.api.uuids, free | {shared.uuid})
+    wait_for_value(site.api.uuids, free | {shared.uuid})
 
 
 @pytest.mark.node("rtx3050")
-@pytest.mark.parametrize(("cut", "words"), [(None, "check --kubelet-root-dir"), (-3, "cannot be read")])
-def test_a_gpu_that_may_have_a_tenant_is_not_offered(node, site, cut, words):
+@pytest.mark.parametrize(
+    ("cut", "words"),
+    [pytest.param(None, "check --kubelet-root-dir", marks=pytest.mark.exhaustive), (-3, "cannot be read")],
+)
+def test_a_gpu_that_may_be_in_use_is_not_offered(node, site, cut, words):
     path = write_checkpoint(site, a=[node.gpus[0].uuid])
     path.write_bytes(path.read_bytes()[:cut])
 
     driver = site.launch()
-    eventually(site.registrar.exists)
+    wait_for(site.registrar.exists)
     site.register()
-    eventually(lambda: words in driver.get("/readyz")[1])
+    wait_for(lambda: words in driver.get("/readyz")[1])
     assert site.api.devices() == {}
 
     path.unlink()
-    eventually(site.api.uuids, {node.gpus[0].uuid})
-    eventually(lambda: driver.get("/readyz")[0], 200)
+    wait_for_value(site.api.uuids, {node.gpus[0].uuid})
+    wait_for_value(lambda: driver.get("/readyz")[0], 200)
 
 
+@pytest.mark.exhaustive
 def test_nothing_is_published_until_the_kubelet_has_registered_the_driver(node, site):
     driver = site.launch("--reconcile-interval=0.1")
-    eventually(site.registrar.exists)
+    wait_for(site.registrar.exists)
     # The slices of a driver that starts later show that the first has had the time.
     with contextlib.closing(Site(node, site.root.parent)) as other:
         other.start()
@@ -401,7 +473,7 @@ def test_nothing_is_published_until_the_kubelet_has_registered_the_driver(node, 
     assert site.api.slices == {}
 
     site.register()
-    eventually(lambda: len(site.api.devices()), 8)
+    wait_for_value(lambda: len(site.api.devices()), 8)
 
 
 def part(number, *contents):
@@ -435,12 +507,13 @@ def test_a_pod_that_is_admitted_after_the_start_and_has_no_directory_keeps_its_g
     with pod_resources(site, pod):
         assert site.refusal(site.api.allocate(name_of(gpu), adminAccess=True)) == ""
         assert "is not free: a device plugin gave it to the pod team/late." in site.refusal(claim)
-        eventually(lambda: gpu.uuid in site.api.uuids(), False)
+        wait_for_value(lambda: gpu.uuid in site.api.uuids(), False)
     assert site.refusal(claim) == ""
-    eventually(lambda: driver.said("the kubelet does not answer"))
+    wait_for(lambda: driver.said("the kubelet does not answer"))
+    assert driver.said("(UNAVAILABLE: ")
 
 
-@pytest.mark.parametrize("own_ids", [False, True])
+@pytest.mark.parametrize("own_ids", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_a_gpu_is_withdrawn_when_a_plugin_that_takes_no_lock_gives_it_out(node, site, own_ids):
     gpu = node.gpus[0]
     site.start("--reconcile-interval=0.2")
@@ -453,12 +526,13 @@ def test_a_gpu_is_withdrawn_when_a_plugin_that_takes_no_lock_gives_it_out(node, 
         checkpoint["Data"]["PodDeviceEntries"][0]["AllocResp"] = base64.b64encode(answer).decode()
         path.write_text(json.dumps(checkpoint))
 
-    eventually(site.api.uuids, {each.uuid for each in node.gpus[1:]})
+    wait_for_value(site.api.uuids, {each.uuid for each in node.gpus[1:]})
 
 
 @pytest.mark.private
 @pytest.mark.node("h100-mig")
-def test_a_tenant_is_found_when_its_gpu_recovers(node, site):
+@pytest.mark.exhaustive
+def test_a_gpus_pod_is_found_when_its_gpu_recovers(node, site):
     instance = node.gpus[1].mig_devices[0]
     write_checkpoint(site, a=[instance.uuid])
     (site.root / "pods/a").mkdir(parents=True)
@@ -467,23 +541,23 @@ def test_a_tenant_is_found_when_its_gpu_recovers(node, site):
 
     node.set_fault(1, None)
 
-    eventually(lambda: driver.said("gave it to the pod with UID a."))
+    wait_for(lambda: driver.said("gave it to the pod with UID a."))
     assert instance.uuid not in site.api.uuids()
 
 
-@pytest.mark.parametrize("cause", ["tenant", "--exclude=0"])
+@pytest.mark.parametrize("cause", ["in-use", pytest.param("--exclude=0", marks=pytest.mark.exhaustive)])
 def test_a_prepared_claim_keeps_a_gpu_that_is_withheld_from_new_ones(node, site, cause):
     gpu, driver = node.gpus[0], site.start()
     claim = site.api.allocate(name_of(gpu))
     answer, spec = site.prepare(claim), site.spec(claim)
     driver.stop()
     site.spec_path(claim).unlink()
-    if cause == "tenant":
+    if cause == "in-use":
         write_checkpoint(site, a=[gpu.uuid])
 
-    site.start(*[cause] * (cause != "tenant"))
+    site.start(*[cause] * (cause != "in-use"))
 
-    eventually(lambda: gpu.uuid in site.api.uuids(), False)
+    wait_for_value(lambda: gpu.uuid in site.api.uuids(), False)
     assert site.spec(claim) == spec
     assert site.prepare(claim) == answer
     assert "no longer offers" in site.refusal(site.api.allocate(name_of(gpu)))
@@ -498,9 +572,10 @@ def test_the_plugin_leaves_out_a_gpu_whose_claim_it_cannot_read(node, site, kube
 
     assert kubelet.ids() == [gpu.uuid for gpu in node.gpus[1:]]
     assert plugin.metric("gpus_withheld") == 1
-    eventually(lambda: plugin.said(f"{record} cannot be read: it has version '2'"))
+    wait_for(lambda: plugin.said(f"{record} cannot be read: it has version '2'"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("emptied", [False, True], ids=["another-version", "empty"])
 def test_the_plugin_waits_for_a_claim_whose_record_the_driver_has_set_aside(
     node, site, kubelet, start, emptied
@@ -516,10 +591,10 @@ def test_the_plugin_waits_for_a_claim_whose_record_the_driver_has_set_aside(
     settings = {"kubernetes": {"root-dir": str(site.root)}}
     plugin = start(devices={"exclude": ["7"]}, settings=settings, wait=not emptied)
 
-    eventually(lambda: plugin.said(f"{record}.corrupt cannot be read"))
+    wait_for(lambda: plugin.said(f"{record}.corrupt cannot be read"))
     assert plugin.metric("gpus_withheld") == (7 if emptied else 1)
     assert not any(site.unprepare(claim))
-    eventually(lambda: plugin.metric("gpus_withheld"), 0)
+    wait_for_value(lambda: plugin.metric("gpus_withheld"), 0)
 
 
 def test_claims_are_resolved_to_uuids_for_ps(node, site):
@@ -560,7 +635,7 @@ def test_a_bad_setting_is_refused_in_one_line(site, flag, words):
 @pytest.mark.node("h100-mig")
 def test_no_spec_outlives_its_device_or_stands_beside_nvidias(node, site):
     driver = site.start()
-    eventually(lambda: driver.get("/readyz"), (200, "ok\n"))
+    wait_for_value(lambda: driver.get("/readyz"), (200, "ok\n"))
     name = next(each for each in site.api.devices() if each.startswith(f"{name_of(node.gpus[1])}-mig-3g"))
     claim = site.api.allocate(name)
     theirs = site.spec_path(claim).with_suffix(".yaml")
@@ -571,6 +646,6 @@ def test_no_spec_outlives_its_device_or_stands_beside_nvidias(node, site):
     assert (site.spec_path(claim).exists(), theirs.exists()) == (True, False)
 
     node.set_mig(1, ["7g.80gb"])
-    eventually(site.spec_path(claim).exists, False)
+    wait_for_value(site.spec_path(claim).exists, False)
     assert site.unprepare(claim) == [""]
     assert site.leftovers() == []

@@ -1,4 +1,4 @@
-"""All that the driver asks of the API server, and so all that its role has to allow."""
+"""All that a DRA driver asks of the API server, and so all that its role has to allow."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from lightkube import ApiError, Client, KubeConfig
+import httpx2
+from lightkube import ApiError, Client, ConfigError, KubeConfig
 from lightkube.generic_resource import create_global_resource, create_namespaced_resource
 
 from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.kubernetes.dra.names import DRIVER
+from gpu_runtime.base.failure import as_refusal
 
 Object = dict[str, Any]
+"""A Kubernetes object, or a part of one, as JSON."""
 
 # Plain dictionaries, so that nothing depends on the Kubernetes release of lightkube's models.
 _Slice: Any = create_global_resource("resource.k8s.io", "v1", "ResourceSlice", "resourceslices")
@@ -30,37 +32,54 @@ _CURES = {
 
 
 class ClusterError(Refusal):
-    def __init__(self, message: str, code: int | None = None) -> None:
-        super().__init__(message)
-        self.status = code
-        """HTTP's, or None if the server was not reached."""
+    """A request to the API server has failed."""
+
+    status: int | None = None
+    """HTTP's, or None if the server gave none."""
 
 
 @contextlib.contextmanager
 def _asking(what: str) -> Iterator[None]:
+    """Turns any failure into a ClusterError, whose cure depends on whose fault it is."""
     try:
         yield
-    except ApiError as error:
-        code, cause = error.status.code, reason(error).rstrip(".")
-        cure = _CURES.get(code or 0, "See the API server's log.")
-        raise ClusterError(f"cannot {what}: {cause}. {cure}", code) from None
-    # Which HTTP and JSON libraries raise here depends on lightkube's release.
     except Exception as error:
-        cause = reason(error).rstrip(".")
-        raise ClusterError(f"cannot {what}: {cause}. Check that the API server can be reached.") from None
+        cause, status = reason(error).rstrip("."), None
+        if isinstance(error, ApiError):
+            status = error.status.code
+            cure, code = _CURES.get(status or 0, "See the API server's log."), "kubernetes.api-refused"
+        elif isinstance(error, ConfigError):
+            cure, code = _ROLE_CURE, "kubernetes.bad-kubeconfig"
+        elif isinstance(
+            error, (httpx2.HTTPError, OSError, ValueError)
+        ):  # the last: an answer that is no JSON
+            cure, code = "Check that the API server can be reached.", "kubernetes.api-unreachable"
+        else:
+            bug = as_refusal(error)
+            cause, cure, code = bug.cause, bug.cure, bug.code
+        failure = ClusterError(f"cannot {what}: {cause}", cure=cure, code=code)
+        failure.status = status
+        raise failure from error
 
 
 class Cluster:
-    def __init__(self, kubeconfig: str, node_name: str) -> None:
-        self.node_name = node_name
-        self._ours: Any = {"spec.nodeName": node_name, "spec.driver": DRIVER}
+    """The API server, as one driver on one node sees it. Any thread may use it."""
+
+    def __init__(self, kubeconfig: str, node_name: str, driver: str) -> None:
+        """With no `kubeconfig`, it uses the pod's service account."""
+        self.node_name, self.driver = node_name, driver
+        self._ours: Any = {"spec.nodeName": node_name, "spec.driver": driver}
         try:
             config = KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
             self._client = Client(config)
-        except Exception as error:
+        except Exception as error:  # lightkube does not validate the file, so a bad one can raise anything
             source = f"the kubeconfig {kubeconfig}" if kubeconfig else "a pod's service account"
             cause = " ".join(reason(error).split())
-            raise Refusal(f"cannot use {source}: {cause}. Give a valid file in --kubeconfig.") from None
+            raise Refusal(
+                f"cannot use {source}: {cause}",
+                cure="Give a valid file in --kubeconfig.",
+                code="kubernetes.bad-kubeconfig",
+            ) from error
 
     def claim(self, namespace: str, name: str) -> Object:
         with _asking(f"get the ResourceClaim {namespace}/{name}"):
@@ -72,10 +91,10 @@ class Cluster:
 
     def slices(self) -> list[Object]:
         with _asking("list ResourceSlices"):
-            return [dict(each) for each in self._client.list(_Slice, fields=self._ours)]
+            return [dict(document) for document in self._client.list(_Slice, fields=self._ours)]
 
     def slice_changes(self) -> Iterator[None]:
-        """Yields once when no later change can be missed, and then at each."""
+        """Yields once when no later change can be missed, and then at each change to our slices."""
         with _asking("watch ResourceSlices"):
             listing = self._client.list(_Slice, fields=self._ours)
             list(listing)
@@ -89,7 +108,7 @@ class Cluster:
                 yield
 
     def save_slice(self, document: Object) -> Object:
-        """Creates it if it has no name yet. Gives it as it was stored."""
+        """Replaces a slice, or creates it if it has no name yet. Gives it as it was stored."""
         with _asking("write a ResourceSlice"):
             write: Any = self._client.replace if "name" in document["metadata"] else self._client.create
             return dict(write(_Slice(document)))

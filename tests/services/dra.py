@@ -11,9 +11,10 @@ from urllib.parse import parse_qs, urlsplit
 
 import yaml
 
-from gpu_runtime.kubernetes.common.wire import dial
-from gpu_runtime.kubernetes.dra import api
-from tests.unit.kubernetes.kubelet import Plugin, eventually
+from gpu_runtime.rpc import dra_pb2, registration_pb2
+from gpu_runtime.rpc.client import dial
+from tests.harness.waiting import wait_for
+from tests.services.kubelet import Plugin
 
 DRIVER, NODE = "gpu.nvidia.com", "node-a"
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
@@ -74,7 +75,7 @@ class ApiServer(ThreadingHTTPServer):
             "metadata": {"uid": uid},
             "status": {"allocation": {"devices": {"results": results, "config": list(config)}}},
         }
-        return api.messages.Claim(namespace="default", name=uid[:8], uid=uid)
+        return dra_pb2.Claim(namespace="default", name=uid[:8], uid=uid)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -181,6 +182,11 @@ class Site:
         }
         (root / "kubeconfig").write_text(json.dumps(kubeconfig))
 
+    def configure(self, settings):
+        """Changes keys of gpu-runtime's configuration, as the driver reads it."""
+        path = self.root / "dra.yaml"
+        path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | settings))
+
     def launch(self, *flags, prelude=""):
         self.drivers.append(Driver(self, flags, prelude))
         return self.drivers[-1]
@@ -188,9 +194,9 @@ class Site:
     def start(self, *flags, prelude=""):
         self.registrar.unlink(missing_ok=True)
         driver = self.launch(*flags, prelude=prelude)
-        eventually(lambda: self.registrar.exists() or driver.process.poll())
+        wait_for(lambda: self.registrar.exists() or driver.process.poll())
         self.register()
-        eventually(lambda: bool(self.api.slices))
+        wait_for(lambda: bool(self.api.slices))
         return driver
 
     def close(self):
@@ -203,17 +209,17 @@ class Site:
     def register(self, error=""):
         with dial(str(self.registrar)) as channel:
             get_info = channel.unary_unary("/pluginregistration.Registration/GetInfo")
-            self.info = api.registration.PluginInfo.FromString(get_info(b"", 30, wait_for_ready=True))
-            status = api.registration.RegistrationStatus(plugin_registered=not error, error=error)
+            self.info = registration_pb2.PluginInfo.FromString(get_info(b"", 30, wait_for_ready=True))
+            status = registration_pb2.RegistrationStatus(plugin_registered=not error, error=error)
             notify = channel.unary_unary("/pluginregistration.Registration/NotifyRegistrationStatus")
             notify(status.SerializeToString(), 30)
 
     def call(self, method, claims):
-        request = getattr(api.messages, f"{method}Request")(claims=claims)
+        request = getattr(dra_pb2, f"{method}Request")(claims=claims)
         with dial(self.info.endpoint) as channel:
             call = channel.unary_unary(f"/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/{method}")
             answer = call(request.SerializeToString(), 45)
-        entries = getattr(api.messages, f"{method}Response").FromString(answer).claims
+        entries = getattr(dra_pb2, f"{method}Response").FromString(answer).claims
         assert set(entries) == {each.uid for each in claims}
         return [entries[each.uid] for each in claims]
 

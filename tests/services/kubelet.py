@@ -5,27 +5,19 @@ import os
 import subprocess
 import sys
 import threading
-import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-from prometheus_client.parser import text_string_to_metric_families
 
-from gpu_runtime.kubernetes.common.wire import dial
-from gpu_runtime.kubernetes.device_plugin.api import messages
+from gpu_runtime.rpc import deviceplugin_pb2 as messages
+from gpu_runtime.rpc.client import dial
+from tests.harness.metrics import metric
+from tests.harness.waiting import wait_for
 
 GPU = "nvidia.com/gpu"
 COMMAND = [sys.executable, "-c", "from gpu_runtime.cli.device_plugin import main; main()"]
-
-
-def eventually(look, expected=True):
-    """Waits for `look()` to equal `expected`. The deadline only keeps a failure from hanging."""
-    deadline = time.monotonic() + 40
-    while (seen := look()) != expected and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert seen == expected
 
 
 class Kubelet:
@@ -120,7 +112,7 @@ class Plugin:
         return words in self.log.read_text()
 
     def get(self, path):
-        eventually(lambda: bool(self.events("listening")))
+        wait_for(lambda: bool(self.events("listening")))
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             response = opener.open(f"http://127.0.0.1:{self.events('listening')[0]['port']}{path}")
@@ -130,9 +122,4 @@ class Plugin:
             return response.status, response.read().decode()
 
     def metric(self, name, **labels):
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(self.get("/metrics")[1])
-            for sample in family.samples
-            if sample.name == f"gpu_device_plugin_{name}" and labels.items() <= sample.labels.items()
-        )
+        return metric(self.get("/metrics")[1], f"gpu_device_plugin_{name}", default=0, **labels)

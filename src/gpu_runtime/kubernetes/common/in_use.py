@@ -1,45 +1,62 @@
-"""Finds the GPUs that pods still have from the other service, which may have stopped offering them."""
+"""Finds the GPUs that pods still have from a service which may have stopped offering them.
+
+Where a file cannot be read, every GPU that it may concern counts as in use.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+from typing import NamedTuple
 
 from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.base.notices import Notices
+from gpu_runtime.kubernetes.common.claims import ClaimStore
+from gpu_runtime.kubernetes.common.names import DRA_DRIVER, GPU_DRA, mig_prefix
 from gpu_runtime.kubernetes.common.podresources import plugin_allocations
-from gpu_runtime.kubernetes.dra.names import mig_prefix
-from gpu_runtime.kubernetes.dra.state import Store
 from gpu_runtime.linux import files
-from gpu_runtime.node.health.memory import boot_id
-from gpu_runtime.node.model import Gpu
+from gpu_runtime.node.health.faults import boot_id
+from gpu_runtime.node.model import Gpu, accelerators_of
 from gpu_runtime.request.allocation import uuids_by_pod
+from gpu_runtime.service.process import Notices
 
-Tenants = dict[Gpu, str]
-"""Who has each GPU, and how to end that."""
+
+class Use(NamedTuple):
+    """Who has a GPU, and how to end that, worded as for a Refusal."""
+
+    cause: str
+    cure: str
+
+
+InUse = dict[Gpu, Use]
 
 _ANY_UUID = re.compile(rb"(gpu|mig)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _notices = Notices()
 
 
-def of_dra_driver(kubelet_root_dir: str, host_root: str, gpus: list[Gpu]) -> Tenants:
-    tenants: Tenants = {}
+def by_claims(kubelet_root_dir: str, host_root: str, gpus: list[Gpu]) -> InUse:
+    """Finds those of `gpus` that the DRA driver has prepared for a claim since the last boot."""
+    in_use: InUse = {}
 
-    def suspect(path: str, why: str) -> None:
-        doubt = f"the claim state {path} cannot be read: {why}. If no pod here has that claim, remove it."
-        tenants.update(dict.fromkeys(_mentioned_in(path, gpus, must_name_one=True), doubt))
+    def note_unreadable(path: str, why: str) -> None:
+        doubt = Use(
+            f"the claim state {path} cannot be read: {why}", "If no pod here has that claim, remove it."
+        )
+        in_use.update(dict.fromkeys(_mentioned_in(path, gpus, must_name_one=True), doubt))
 
-    store, boot = Store(kubelet_root_dir, suspect), boot_id(host_root)
+    store, boot = ClaimStore(GPU_DRA, kubelet_root_dir, note_unreadable), boot_id(host_root)
     try:
         os.listdir(store.directory)
     except FileNotFoundError:
         return {}
     except OSError as error:
-        return dict.fromkeys(gpus, f"cannot look for DRA claims in {reason(error)}. Make it readable.")
+        return dict.fromkeys(gpus, Use(f"cannot look for DRA claims in {reason(error)}", "Make it readable."))
     claimed = {
-        gpu: f"it is prepared for the claim {record.claim.namespace}/{record.claim.name}. Keep gpu-dra-driver "
-        f"running until that claim's pods have ended. If none is left here, remove {store.path(record.claim.uid)}."
+        gpu: Use(
+            f"it is prepared for the claim {record.claim.label}",
+            f"Keep {DRA_DRIVER} running until that claim's pods have ended. "
+            f"If none is left here, remove {store.path(record.claim.uid)}.",
+        )
         for record in store.read_all()
         if record.boot_id == boot
         for result in record.results
@@ -50,13 +67,13 @@ def of_dra_driver(kubelet_root_dir: str, host_root: str, gpus: list[Gpu]) -> Ten
         or result.device.startswith(mig_prefix(gpu.minor))
     }
     # After the records, so that one which the driver renames meanwhile is found under either name.
-    for path in store.set_aside():
-        suspect(path, "gpu-dra-driver has set it aside")
-    return tenants | claimed
+    for path in store.list_set_aside():
+        note_unreadable(path, f"{DRA_DRIVER} has set it aside")
+    return in_use | claimed
 
 
-def of_device_plugin(kubelet_root_dir: str, plugin_dir: str, gpus: list[Gpu]) -> Tenants:
-    """Of any plugin that names GPUs by UUID, NVIDIA's too.
+def by_plugin_pods(kubelet_root_dir: str, plugin_dir: str, gpus: list[Gpu]) -> InUse:
+    """Finds those of `gpus` that pods have from any device plugin that names GPUs by UUID, NVIDIA's too.
 
     The checkpoint keeps a pod until the next allocation, which may never come. Two things show that the pod
     is still here, and each has a gap. The kubelet lists no init containers, and no pods just after it starts.
@@ -68,14 +85,14 @@ def of_device_plugin(kubelet_root_dir: str, plugin_dir: str, gpus: list[Gpu]) ->
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
-        doubt = (
-            f"the kubelet's allocations in {path} cannot be read: {reason(error)}. Make the file readable. "
-            "If it is damaged, drain the node and remove it."
+        doubt = Use(
+            f"the kubelet's allocations in {path} cannot be read: {reason(error)}",
+            "Make the file readable. If it is damaged, drain the node and remove it.",
         )
         return dict.fromkeys(_mentioned_in(path, gpus), doubt)
     named = {uid: found for uid, uuids in allocated.items() if (found := _among(uuids, gpus))}
     pods = os.path.join(kubelet_root_dir, "pods")
-    tenants: Tenants = {}
+    in_use: InUse = {}
     for uid, its_gpus in named.items():
         if not os.path.isdir(pods):
             cure = f"Without {pods} it is not known whether that has ended. Mount it, or check --kubelet-root-dir."
@@ -83,19 +100,22 @@ def of_device_plugin(kubelet_root_dir: str, plugin_dir: str, gpus: list[Gpu]) ->
             cure = "Delete that pod, even if it has completed. If it is gone, search the kubelet's log for its UID."
         else:
             continue
-        tenants |= dict.fromkeys(its_gpus, f"a device plugin gave it to the pod with UID {uid}. {cure}")
+        in_use |= dict.fromkeys(its_gpus, Use(f"a device plugin gave it to the pod with UID {uid}", cure))
     try:
         for pod, uuids in plugin_allocations(kubelet_root_dir).items() if named else ():
-            why = f"a device plugin gave it to the pod {pod}. Delete that pod."
-            tenants |= dict.fromkeys(_among(uuids, gpus), why)
+            use = Use(f"a device plugin gave it to the pod {pod}", "Delete that pod.")
+            in_use |= dict.fromkeys(_among(uuids, gpus), use)
     except Refusal as refusal:
         # A kubelet that is down prepares no claim, and each prepare asks again. But it may be a missing mount.
         _notices.say([f"a device plugin's pod is not seen until it has a directory, since {refusal}"])
-    return tenants
+    return in_use
 
 
 def _mentioned_in(path: str, gpus: list[Gpu], *, must_name_one: bool = False) -> list[Gpu]:
-    """Those that a file which cannot be parsed may concern."""
+    """Lists the GPUs that a file which cannot be parsed may concern.
+
+    With `must_name_one`, a file that holds no UUID has lost it, and so may concern any.
+    """
     try:
         data = files.read_bytes(path, limits.SPEC_BYTES).lower()
     except FileNotFoundError:
@@ -116,4 +136,5 @@ def _among(uuids: set[str], gpus: list[Gpu]) -> list[Gpu]:
 
 
 def _uuids(gpu: Gpu) -> set[str]:
-    return {gpu.uuid.lower(), *(mig.uuid.lower() for mig in gpu.mig_devices)} - {""}
+    """Gives the UUIDs of a GPU and its MIG devices, in lower case."""
+    return {accelerator.uuid.lower() for accelerator in accelerators_of([gpu])} - {""}
