@@ -26,6 +26,7 @@ test: bytecode
 e2e: bytecode
 	scripts/fetch-engines
 	scripts/fetch-kubernetes
+	scripts/fetch-upgrade-wheels $(BIN)/python
 	packaging/build-deb
 	$$(scripts/as-root) packaging/fetch-test-root
 	$(PYTEST) -m '$(SLOW)' -n $(E2E_WORKERS) --dist loadgroup $(ARGS)

@@ -113,13 +113,24 @@ def pytest_generate_tests(metafunc):
     if every_runtime:
         choices = [found for name in ("runc", "crun") for found in runtimes.installed(name) or [name]]
     cases = [
-        pytest.param(choice, version, id=f"{choice}-{version}" if every_cgroup else str(choice))
+        pytest.param(
+            choice,
+            version,
+            id=f"{choice}-{version}" if every_cgroup else str(choice),
+            marks=_marks_of(choice),
+        )
         for choice in choices
         for version in (("v1", "v2") if every_cgroup else (cgroups.host_version(),))
         # crun's device filter needs a build with eBPF and CAP_SYS_RESOURCE, so it is not asked of a v1 host.
         if str(choice).startswith("runc") or version in ("v1", cgroups.host_version())
     ]
     metafunc.parametrize(("runtime", "cgroup"), cases, indirect=True)
+
+
+def _marks_of(runtime):
+    """`make test` tries the newest runc and the newest crun, and leaves older versions to `make e2e`."""
+    is_newest = isinstance(runtime, str) or runtime == runtimes.installed(runtime.name)[0]
+    return () if is_newest else pytest.mark.exhaustive
 
 
 def _new_directory(parent=None):

@@ -1,11 +1,11 @@
 """The driver's libraries, programs and firmware, as a container sees them."""
 
 import os
-import shutil
 import stat
 
 import pytest
 
+from tests.harness.caches import delete_caches
 from tests.harness.images import LIBRARY_DIRECTORY
 from tests.harness.probe import Library
 from tests.harness.specs import asking_for
@@ -129,7 +129,7 @@ def test_a_process_added_with_exec_has_the_driver(node, container):
 
 @pytest.mark.private
 def test_deleting_the_caches_does_not_harm_a_running_container(node, launcher, container):
-    shutil.rmtree(launcher.state_dir)
+    delete_caches(launcher)
 
     assert container.dlopen("libcuda.so.1") == host_library(node, "libcuda")
     assert "ModifyDeviceFiles: 0" in container.read("/proc/driver/nvidia/params")

@@ -19,6 +19,7 @@ def run_suite(config):
     return result.stdout.splitlines()[-1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.node("h100-mig")
 def test_it_passes_on_a_simulated_node(node, runtime):
     summary = run_suite(node.config)

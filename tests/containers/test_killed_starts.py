@@ -1,17 +1,15 @@
 """SIGKILL at the steps of a cold start, which are the system calls by which it changes something.
 
-By default at each rename, where work takes effect, and at the last call of each other kind.
-GPU_RUNTIME_TEST_EVERY_STEP=1 tries them all.
+`make test` kills at the last rename, where the work takes effect, and at the exec. `make e2e` tries every step.
 """
 
-import os
-import shutil
 import signal
 from collections import Counter
 
 import pytest
 
 from tests.harness import leaks
+from tests.harness.caches import delete_caches
 from tests.harness.caller import Caller
 from tests.harness.fake_runc import read_handover
 from tests.harness.inspection import assert_driver_works
@@ -25,28 +23,29 @@ CHANGES = (
 )
 
 
-def steps_in(trace):
+def steps_in(trace, every_step):
+    """The steps to try, each as a system call's name and the number of its occurrence."""
     calls = trace.read_text().splitlines()[1:]  # the first is strace's own exec of the launcher
     counts = Counter(line.partition("(")[0] for line in calls if "(" in line)
-    everything = os.environ.get("GPU_RUNTIME_TEST_EVERY_STEP")
     return [
         (name, number)
         for name, count in counts.items()
         for number in range(1, count + 1)
-        if everything or name.startswith("rename") or number == count
+        if every_step or (number == count and name.startswith(("rename", "execve")))
     ]
 
 
 @pytest.mark.private
 @pytest.mark.node("rtx3050")
+@pytest.mark.parametrize("every_step", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_start_that_is_killed_leaves_a_bundle_that_starts(
-    node, fake_runc_launcher, runtime, make_bundle, run_container, workdir
+    node, fake_runc_launcher, runtime, make_bundle, run_container, workdir, every_step
 ):
     strace = find_program("strace") or lacking("strace is not installed")
     trace = workdir / "trace"
 
     def create_cold(bundle, *options):
-        shutil.rmtree(fake_runc_launcher.state_dir, ignore_errors=True)
+        delete_caches(fake_runc_launcher)
         command = (fake_runc_launcher.path, "create", "--bundle", bundle.path, bundle.id)
         return Caller().run(strace, "-o", trace, "-e", "signal=none", *options, *command)
 
@@ -56,7 +55,7 @@ def test_a_start_that_is_killed_leaves_a_bundle_that_starts(
         assert result.returncode == 0, result.stderr
     outcomes = set()
 
-    for name, number in steps_in(trace):
+    for name, number in steps_in(trace, every_step):
         bundle, before = make_bundle(env=asking_for("0")), leaks.processes()
         old = bundle.config.read_bytes()
 

@@ -14,6 +14,7 @@ import pytest
 
 from tests.harness import leaks
 from tests.harness.bundles import create_bundle
+from tests.harness.caches import DEFAULT_STATE_DIR, cache_files, delete_caches
 from tests.harness.containers import Container
 from tests.harness.inspection import assert_has_exactly, assert_has_nothing, driver_version
 from tests.harness.ways_in import by_cdi, by_hook, by_wrapper, publish_cdi_spec
@@ -83,7 +84,7 @@ def test_many_starts_at_once_get_their_own_devices_and_leave_nothing(
         program = options.pop("program")
         container = Container(program, create_bundle(directory, image, **options), caller)
         if deletes_state:
-            shutil.rmtree(launcher.state_dir, ignore_errors=True)
+            delete_caches(launcher)
         try:
             check(container, case, node)
             assert not list(directory.rglob(".gpu-runtime-tmp-*"))
@@ -97,6 +98,7 @@ def test_many_starts_at_once_get_their_own_devices_and_leave_nothing(
         # The caches come and go, and runc makes its own directory when it is first used.
         paths = leaks.paths_below(tempfile.gettempdir(), "/run", "/dev", "/etc") - {"/run/runc"}
         paths -= {str(launcher.state_dir), str(launcher.log_file), *leaks.paths_below(launcher.state_dir)}
+        paths -= {str(DEFAULT_STATE_DIR), *map(str, cache_files(launcher))}
         return paths, leaks.mount_points(), leaks.control_groups()
 
     publish_cdi_spec(launcher)

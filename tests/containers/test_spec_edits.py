@@ -4,13 +4,15 @@ import json
 
 import pytest
 
-from tests.harness import REPOSITORY
 from tests.harness.fake_runc import read_handover
 from tests.harness.images import LIBRARY_DIRECTORY
-from tests.harness.prerequisites import shared_path
+from tests.harness.prerequisites import FIXTURES, SHARED
 from tests.harness.specs import asking_for, gpu_minors, schema_errors
 
-SAMPLES = sorted(path.name for path in REPOSITORY.parent.glob("shared/samples/bundles/*.json"))
+OUR_BUNDLES = sorted(FIXTURES.glob("bundles/*.json"))
+RECORDED_BUNDLES = sorted(SHARED.glob("samples/bundles/*.json"))
+# Ours covers only what we write, but is always there.
+SCHEMAS = [FIXTURES / "schemas/oci.json", *SHARED.glob("schemas/oci/config-schema.json")]
 
 
 @pytest.fixture
@@ -18,10 +20,10 @@ def create(fake_runc_launcher):
     return lambda bundle: read_handover(fake_runc_launcher.run("create", "--bundle", bundle.path, bundle.id))
 
 
-@pytest.fixture(params=SAMPLES or ["absent"])
+@pytest.fixture(params=OUR_BUNDLES + RECORDED_BUNDLES, ids=lambda path: "/".join(path.parts[-3::2]))
 def engine_bundle(request, make_bundle):
-    """A spec that a real engine wrote, on our rootfs and with no request."""
-    spec = json.loads(shared_path(f"samples/bundles/{request.param}").read_text())
+    """A spec as an engine writes it, on our rootfs and with no request."""
+    spec = json.loads(request.param.read_text())
     bundle = make_bundle()
     spec["root"]["path"] = str(bundle.rootfs) if spec["root"]["path"].startswith("/") else "rootfs"
     bundle.config.write_text(json.dumps(spec))
@@ -35,7 +37,8 @@ def test_an_engines_spec_stays_valid_and_a_second_edit_leaves_it_alone(node, eng
     create(engine_bundle)
 
     spec = engine_bundle.spec
-    assert schema_errors(spec, shared_path("schemas/oci/config-schema.json")) == []
+    for schema in SCHEMAS:
+        assert schema_errors(spec, schema) == []
     paths = [device["path"] for device in spec["linux"].get("devices", [])]
     paths += [mount["destination"] for mount in spec["mounts"]]
     assert paths.count(f"/dev/nvidia{node.gpus[3].minor}") == 1
@@ -52,8 +55,8 @@ def test_an_engines_spec_with_no_request_is_untouched(engine_bundle, create):
 
 def test_the_schema_check_can_fail(make_bundle):
     spec = make_bundle().spec
-    spec["linux"]["devices"] = [{"path": "/dev/nvidia0", "type": "c", "major": "1"}]
-    assert schema_errors(spec, shared_path("schemas/oci/config-schema.json"))
+    spec["linux"]["devices"] = [{"path": "/dev/nvidia0", "type": "c", "major": "1", "minor": 0}]
+    assert all(schema_errors(spec, schema) for schema in SCHEMAS)
 
 
 @pytest.mark.parametrize(

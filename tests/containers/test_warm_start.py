@@ -1,18 +1,26 @@
 """The caches: what a warm start is spared, and that nothing depends on them."""
 
-import shutil
+import re
 import sysconfig
 from pathlib import Path
 
 import pytest
 
+from tests.harness.caches import cache_files, delete_caches
 from tests.harness.caller import Caller
 from tests.harness.fake_runc import read_handover
+from tests.harness.prerequisites import lacking
+from tests.harness.runtimes import find_program
 from tests.harness.specs import asking_for, gpu_minors
 
 pytestmark = pytest.mark.private
 
 TRAPPED = 97
+# Each of these costs a start more than our own work does.
+SLOW_MODULES = (
+    *("argparse", "collections", "contextlib", "dataclasses", "enum", "functools", "json"),
+    *("logging", "pathlib", "re", "shutil", "subprocess", "tempfile", "typing"),
+)
 
 
 @pytest.fixture
@@ -52,8 +60,31 @@ def test_a_warm_start_imports_no_third_party_package(node, fake_runc_launcher, c
     read_handover(trapped.run(*command))
     assert gpu_minors(bundle.spec, node) == {node.gpus[1].minor, node.gpus[2].minor}
 
-    shutil.rmtree(fake_runc_launcher.state_dir)
+    delete_caches(fake_runc_launcher)
     assert trapped.run(*command).returncode != 0, "the trap should catch a cold start"
+
+
+def slow_modules_in(trace):
+    """Those of SLOW_MODULES whose source or bytecode was opened, according to a trace of system calls."""
+    library = re.escape(sysconfig.get_path("stdlib"))
+    return set(re.findall(rf'"{library}/(?:__pycache__/)?(\w+)', trace.read_text())) & set(SLOW_MODULES)
+
+
+def test_a_warm_start_imports_no_slow_module_of_the_standard_library(node, launcher, make_container, workdir):
+    strace = find_program("strace") or lacking("strace is not installed")
+    trace, traced = workdir / "trace", workdir / "traced"
+    # With -f it follows runc into our hook, which is part of every start.
+    traced.write_text(f'#!/bin/sh\nexec {strace} -f -e trace=openat -o {trace} {launcher.path} "$@"\n')
+    traced.chmod(0o755)
+
+    def slow_modules_of_a_start(devices):
+        container = make_container(env=asking_for(devices), args=["true"], program=traced)
+        result = container.call("run", "--bundle", container.bundle.path, container.id)
+        assert result.returncode == 0, result.stderr
+        return slow_modules_in(trace)
+
+    assert slow_modules_of_a_start("0") >= {"re", "typing"}, "the trace should show a cold start's imports"
+    assert slow_modules_of_a_start(f"1,{node.gpus[2].uuid}") == set()
 
 
 def test_a_warm_start_does_not_start_nvml(node, create):
@@ -68,7 +99,7 @@ def test_a_warm_start_does_not_start_nvml(node, create):
 @pytest.mark.parametrize("content", [b"", b"\xff\x00 corrupt", b"[]"], ids=["empty", "noise", "wrong shape"])
 def test_a_corrupt_cache_is_rebuilt(node, fake_runc_launcher, create, content):
     create("0")
-    files = [path for path in fake_runc_launcher.state_dir.rglob("*") if path.is_file()]
+    files = cache_files(fake_runc_launcher)
     assert files
     for path in files:
         path.write_bytes(content)
@@ -82,7 +113,7 @@ def test_a_corrupt_cache_is_rebuilt(node, fake_runc_launcher, create, content):
 def test_a_cache_that_others_can_write_is_not_trusted(node, fake_runc_launcher, create):
     create("0")
     before = node.nvml_init_count()
-    for path in filter(Path.is_file, fake_runc_launcher.state_dir.rglob("*")):
+    for path in cache_files(fake_runc_launcher):
         path.chmod(0o666)
 
     assert create("0") == {node.gpus[0].minor}

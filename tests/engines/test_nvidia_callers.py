@@ -4,11 +4,10 @@ import re
 
 import pytest
 
-from tests.harness import REPOSITORY
 from tests.harness.engines import Containerd, Podman
 from tests.harness.inspection import assert_has_exactly, driver_version, open_gpus
-
-THEIR_SPEC = REPOSITORY.parent / "shared/reference/incumbent/cdi-8-gpus.yaml"
+from tests.harness.nvidia_spec import assert_nvidia_spec_was_applied, nvidia_spec
+from tests.harness.prerequisites import shared_path
 
 
 def started(engine, archive):
@@ -21,17 +20,24 @@ def started(engine, archive):
 def test_ctr_gpus_goes_through_nvidia_container_cli(machine, archive, node):
     containerd = started(Containerd(machine, "1.6"), archive)
 
-    assert_has_exactly(containerd.run("--gpus", "1"), node, [1])
+    assert_has_exactly(containerd.run("--gpus", "1"), node, [1], every_capability=True)
     containerd.remove_containers()
 
 
-@pytest.mark.skipif(not THEIR_SPEC.exists(), reason="the recorded spec is not here")
+@pytest.mark.node("rtx3050")
+def test_a_spec_in_the_form_of_nvidias_starts_a_container(machine, archive, node):
+    podman = started(Podman(machine, "5"), archive)
+    machine.write("/etc/cdi/nvidia.yaml", nvidia_spec(node, "/usr/local/bin"))
+
+    assert_nvidia_spec_was_applied(podman.run("--device=nvidia.com/gpu=0"), node)
+    podman.remove_containers()
+
+
 def test_a_spec_written_by_nvidias_toolkit_starts_a_container(machine, archive, node):
+    recorded = shared_path("reference/incumbent/cdi-8-gpus.yaml")
     podman = started(Podman(machine, "5"), archive)
     text = (
-        THEIR_SPEC.read_text()
-        .replace("$DRIVER_ROOT", str(node.driver_root))
-        .replace("$BIN", "/usr/local/bin")
+        recorded.read_text().replace("$DRIVER_ROOT", str(node.driver_root)).replace("$BIN", "/usr/local/bin")
     )
     # The node where it was recorded counted its DRM cards from 0.
     text = re.sub(r"card(\d)", lambda found: f"card{int(found[1]) + 1}", text)
@@ -40,7 +46,7 @@ def test_a_spec_written_by_nvidias_toolkit_starts_a_container(machine, archive, 
     container = podman.run("--device=nvidia.com/gpu=0")
 
     # On the node where it was recorded, index and minor were equal.
-    (gpu,) = (each for each in node.gpus if each.minor == 0)
+    (gpu,) = (gpu for gpu in node.gpus if gpu.minor == 0)
     assert open_gpus(container, node) == {gpu.index}
     assert driver_version(container) == driver_version(container, "libcuda.so") == node.driver_version
     assert gpu.uuid in container.sh("nvidia-smi -L")

@@ -147,8 +147,9 @@ def test_every_way_in_gives_exactly_the_mig_device_asked_for(node, way, engine):
 @pytest.mark.node("h100-mig")
 @pytest.mark.parametrize("devices", ["all", "1"])
 def test_the_ways_in_agree_on_a_partitioned_gpu(node, engine_for, devices):
+    as_cdi_has = ("--env", "NVIDIA_DRIVER_CAPABILITIES=all")
     wrapper, hook, cdi = (
-        view_of(way.run(engine_for(way.setup), devices), node) for way in (WRAPPER, HOOK, CDI)
+        view_of(way.run(engine_for(way.setup), devices, *as_cdi_has), node) for way in (WRAPPER, HOOK, CDI)
     )
 
     assert 1 in wrapper.reachable

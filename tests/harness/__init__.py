@@ -14,9 +14,11 @@ What a container is made of
 
 Starting one
     launchers        the product, installed for one simulated node
+    caches           where that installation's caches are, and how to make a start cold
     caller           who runs a command: root or an ordinary user, on cgroup v1 or v2
     containers       create, start and delete, called as containerd calls them
     ways_in          the list of the ways in, and how to start a container by each
+    nvidia_spec      a CDI spec as NVIDIA's toolkit writes it
     fake_runc        stands where runc would, and reports what it was handed
     forked_start     our part of a start alone, in a fork, for tests that need thousands
 

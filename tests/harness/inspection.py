@@ -130,10 +130,9 @@ def assert_has_exactly(container, node, indices, migs=(), *, every_capability=No
 
 def has_every_capability(container):
     """Whether it asked for all capabilities, or has the `void` with which a CDI spec marks its containers."""
-    devices, capabilities = container.sh(
-        'echo "$NVIDIA_VISIBLE_DEVICES"; echo "$NVIDIA_DRIVER_CAPABILITIES"'
-    ).splitlines()
-    return devices == "void" or capabilities == "all"
+    # The first process is asked, since `docker exec` does not pass on what a CDI spec set.
+    variables = set(container.read("/proc/1/environ").split("\0"))
+    return bool(variables & {"NVIDIA_VISIBLE_DEVICES=void", "NVIDIA_DRIVER_CAPABILITIES=all"})
 
 
 def assert_has_nothing(container, node):

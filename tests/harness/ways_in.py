@@ -39,13 +39,18 @@ def by_cdi(launcher, runtime, devices, capabilities=None):
 
 
 def by_container_cli(launcher, runtime, devices, capabilities="compute,utility"):
-    """CONTAINER_CLI, called from a hook that is given the container's pid. It needs `install --replace-nvidia`."""
-    program = launcher.path.with_name(CONTAINER_CLI)
+    """CONTAINER_CLI. It needs `take_nvidias_names`."""
     flags = " ".join(f"--{capability}" for capability in capabilities.split(","))
-    script = rf"""
-        pid=$(sed -n 's/.*"pid": *\([0-9]*\).*/\1/p')
-        exec {program} configure --device={devices} {flags} --pid="$pid" "$PWD/rootfs"
-    """
+    return calling_container_cli(
+        launcher, runtime, f"configure --device={devices} {flags} --pid=$PID $ROOTFS"
+    )
+
+
+def calling_container_cli(launcher, runtime, arguments):
+    """CONTAINER_CLI with these arguments, in which a prestart hook fills in $PID and $ROOTFS."""
+    words = " ".join(f'"{word}"' for word in (launcher.path.with_name(CONTAINER_CLI), *arguments.split()))
+    # A hook runs in the bundle, and has the container's state on its stdin.
+    script = rf"""PID=$(sed -n 's/.*"pid": *\([0-9]*\).*/\1/p') ROOTFS=$PWD/rootfs; exec {words}"""
 
     def add_hook(spec):
         spec["hooks"] = {"prestart": [{"path": "/bin/sh", "args": ["sh", "-ec", script]}]}
@@ -68,3 +73,10 @@ def publish_cdi_spec(launcher):
     result = launcher.ctl("cdi", "generate", "--output", path, "--hook-path", launcher.hook)
     assert result.returncode == 0, result.stderr
     return path
+
+
+def take_nvidias_names(launcher):
+    """Install NVIDIA's commands beside the launcher, and return their directory."""
+    result = launcher.ctl("install", "--replace-nvidia", "--bin-dir", launcher.path.parent)
+    assert result.returncode == 0, result.stderr
+    return launcher.path.parent
