@@ -9,7 +9,6 @@ import signal
 import stat
 import subprocess
 import sys
-import time
 import uuid
 from pathlib import Path
 
@@ -17,6 +16,7 @@ import yaml
 
 from tests.harness import PATIENCE_SECONDS, REPOSITORY, cgroups, kernel
 from tests.harness.runtimes import SYSTEM_PATH
+from tests.harness.waiting import wait_for
 
 _ENVIRONMENT = {"PATH": SYSTEM_PATH, "DPKG_FORCE": "security-mac,downgrade,unsafe-io", "container": "test"}
 _CONFINED = ("setpriv", "--bounding-set=-sys_module,-sys_time,-sys_boot,-sys_rawio,-syslog,-audit_control")
@@ -91,10 +91,14 @@ class Machine:
         return result.stdout
 
     def wait_for(self, script):
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while (result := self.run("sh", "-ec", script)).returncode != 0:
-            assert time.monotonic() < deadline, f"`{script}` still fails:\n{result.stdout}{result.stderr}"
-            time.sleep(0.1)
+        def attempt():
+            return self.run("sh", "-ec", script, stderr=subprocess.STDOUT)
+
+        wait_for(
+            lambda: attempt().returncode == 0,
+            lambda: f"`{script}` still fails:\n{attempt().stdout}",
+            interval=0.1,
+        )
 
     def path(self, absolute):
         return self.root / absolute.lstrip("/")

@@ -44,7 +44,7 @@ def next_deb(deb, session_dir):
 
 def assert_has_gpu_0(container, node):
     assert container.open_device(node.gpus[0]) in PERMITTED
-    assert container.make_and_open_device(195, node.gpus[1].minor) == errno.EPERM
+    assert container.make_and_open_device(node.majors["nvidia"], node.gpus[1].minor) == errno.EPERM
     assert container.dlopen("libcuda.so.1").driver_version == node.driver_version
     assert node.gpus[0].uuid in container.sh("nvidia-smi -L")
 
@@ -123,6 +123,12 @@ def test_an_upgrade_keeps_the_configuration_that_the_launchers_remember(machine,
     machine.sh(f"GPU_RUNTIME_CONFIG={node.config} gpu-runtime-ctl install --bin-dir /usr/bin")
     machine.sh(f"GPU_RUNTIME_CONFIG=/nowhere.yaml dpkg -i {next_deb}")
     assert_has_gpu_0(start(env=GPU_0), node)
+
+
+def test_the_help_and_the_hook_definition_name_the_packages_own_directory(machine):
+    assert "(/usr/bin)" in machine.sh("gpu-runtime-ctl install --help")
+    definition = json.loads(machine.path("/usr/share/gpu-runtime/gpu-runtime-hook.json").read_text())
+    assert machine.exists(definition["hook"]["path"])
 
 
 def test_a_running_engine_keeps_working_after_a_purge_until_the_next_boot(machine, node, start):

@@ -63,7 +63,7 @@ def assert_only_gpu_0_opens(container, node):
     assert container.open_device(node.gpus[0]) in PERMITTED
     assert container.open_device("/dev/nvidiactl") in PERMITTED
     assert container.open_device("/dev/nvidia-uvm") in PERMITTED
-    assert container.make_and_open_device(195, node.gpus[1].minor) == errno.EPERM
+    assert container.make_and_open_device(node.majors["nvidia"], node.gpus[1].minor) == errno.EPERM
 
 
 @every_cgroup
@@ -84,7 +84,7 @@ def test_a_grant_by_the_prestart_hook_is_lost_on_a_reload(machine, runc, node, s
     assert_only_gpu_0_opens(container, node)
     reload_systemd(machine, container)
     assert container.open_device(node.gpus[0]) == errno.EPERM
-    assert container.make_and_open_device(195, node.gpus[1].minor) == errno.EPERM
+    assert container.make_and_open_device(node.majors["nvidia"], node.gpus[1].minor) == errno.EPERM
 
 
 @every_cgroup

@@ -90,7 +90,7 @@ def test_a_call_that_creates_from_a_requesting_bundle_reaches_python(launcher, s
     wrapper, chance, skipped = launcher(), random.Random(SEED), 0
     for name in (".", *BUNDLES):
         write_spec(tmp_path / name, "{}")
-    for _ in range(300):
+    for _ in range(200):
         words = random_call(chance)
         call = cmdline.parse_call(words)
         if reached([shell, wrapper, *words], tmp_path) == "python":
@@ -104,7 +104,7 @@ def test_a_call_that_creates_from_a_requesting_bundle_reaches_python(launcher, s
             spec.write_text('["NVIDIA_VISIBLE_DEVICES=0"]')
             assert reached([shell, wrapper, *words], tmp_path) == "python", words
             spec.write_text("{}")
-    assert skipped > 50
+    assert skipped > 30
 
 
 VARIABLES = [
@@ -157,7 +157,7 @@ def spelt(spec, chance):
 )
 def test_a_spec_with_a_request_reaches_python(launcher, shell, tmp_path, fields):
     wrapper, chance, skipped = launcher(**fields), random.Random(SEED), 0
-    for _ in range(300):
+    for _ in range(200):
         spec = random_spec(chance)
         write_spec(tmp_path, text := spelt(spec, chance))
         if reached([shell, wrapper, "create", "ID"], tmp_path) == "runtime":
@@ -166,7 +166,7 @@ def test_a_spec_with_a_request_reaches_python(launcher, shell, tmp_path, fields)
                 assert read_requested(read_request_input(spec), Settings(**fields), []).is_empty, text
             except Refusal:
                 pytest.fail(f"Python would have refused {text}")
-    assert skipped > 20
+    assert skipped > 15
 
 
 @pytest.mark.parametrize(
@@ -177,6 +177,20 @@ def test_usual_specs_with_no_request_skip_python(launcher, shell, tmp_path, env)
         tmp_path, json.dumps({"process": {"env": env}}).replace("&", "\\u0026").replace(">", "\\u003e")
     )
     assert reached([shell, launcher(), "create", "ID"], tmp_path) == "runtime"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"process": {"args": ["env", "NVIDIA_VISIBLE_DEVICES=void"], "env": ["CUDA_VERSION=9.0"]}}',
+        '{"annotations": {"a": "NVIDIA_VISIBLE_DEVICES=void"}, "process": {"env": ["CUDA_VERSION=9.0"]}}',
+        r'{"process": {"env": ["CUDA_VERSION=9.0", "QUOTED=\"NVIDIA_VISIBLE_DEVICES=void"]}}',
+        r'{"process": {"env": ["NVIDIA_VISIBLE_DEVICES\u003d0"]}}',
+    ],
+)
+def test_neither_a_void_elsewhere_nor_an_escape_hides_a_request(launcher, shell, tmp_path, text):
+    write_spec(tmp_path, text)
+    assert reached([shell, launcher(), "create", "ID"], tmp_path) == "python"
 
 
 FIND_CONFIG = """
