@@ -22,8 +22,8 @@ from gpu_runtime.install.launchers import WRAPPER
 from gpu_runtime.install.record import default_bin_dir
 from gpu_runtime.install.remove import plan_uninstall
 from gpu_runtime.install.transaction import Link, Step, carry_out
-from gpu_runtime.node import host, procfs
-from gpu_runtime.node.driver import kept
+from gpu_runtime.node import modules, procfs
+from gpu_runtime.node.driver import snapshot
 
 Engines = Annotated[
     list[str] | None,
@@ -100,11 +100,11 @@ def install(
 def _keep_driver(settings: Settings) -> None:
     """Copies the loaded driver's files, if `keep-driver` is on. A failure does not undo the installation."""
     try:
-        if directory := kept.keep_driver(settings):
+        if directory := snapshot.keep_driver(settings):
             print(f"Kept the loaded driver's files in {directory}", file=sys.stderr)
             # After an upgrade, modprobe would find only the new driver's module.
             if "nvidia-uvm" not in procfs.majors(settings.host_root):
-                host.load_module(settings, "nvidia-uvm")
+                modules.load_module(settings, "nvidia-uvm")
     except Refusal as refusal:
         print_warnings([str(refusal)])
 
@@ -139,7 +139,7 @@ def uninstall(
                 f"the CDI spec {path} calls a hook that is now gone. Remove it, or write it again."
             )
     if not dry_run and not engine:
-        kept.free_kept(settings)
+        snapshot.free_snapshots(settings)
     _finish(
         changeset,
         dry_run,

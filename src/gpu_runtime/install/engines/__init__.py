@@ -5,7 +5,7 @@ To add an engine, write a subclass of `engine.Engine` in a file of its own, and 
 
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.install.engines import containerd, crio, docker, podman
-from gpu_runtime.install.engines.engine import Engine, EngineConfig
+from gpu_runtime.install.engines.engine import Engine
 
 ENGINES: dict[str, Engine] = {
     "docker": docker.Docker(),
@@ -20,15 +20,3 @@ def find_engine(name: str) -> Engine:
         cure = f"Choose from {', '.join(ENGINES)}."
         raise Refusal(f"there is no engine {quoted(name)}", cure=cure, code="command.unknown-engine")
     return ENGINES[name]
-
-
-def default_path(engine: str) -> str:  # TRANSITIONAL: doctor
-    return ENGINES[engine].default_path()
-
-
-def restart_command(engine: str, path: str) -> str:  # TRANSITIONAL: doctor
-    return ENGINES[engine].restart_command(path)
-
-
-def read_setup(engine: str, path: str) -> EngineConfig:  # TRANSITIONAL: doctor
-    return ENGINES[engine].read(path)
