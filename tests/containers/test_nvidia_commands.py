@@ -609,6 +609,12 @@ class TestCdiHooks:
 
         assert "--bundle" in call("nvidia-cdi-hook", "create-symlinks", input=state, status=1)
 
+    def test_a_state_that_cannot_be_had_is_refused(self, call, workdir):
+        words = ("nvidia-cdi-hook", "create-symlinks")
+
+        assert "does not hold an OCI state" in call(*words, input="[]", status=1)
+        assert "Check --container-spec" in call(*words, f"--container-spec={workdir}/absent", status=1)
+
     def test_a_volume_that_a_spec_names_is_written_to(self, with_hooks, workdir):
         volume = workdir / "volume"
         volume.mkdir()

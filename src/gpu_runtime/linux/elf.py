@@ -88,9 +88,8 @@ def _parse(read: Reader) -> Elf | None:
     bits = _WORD_SIZES.get(header[:6])
     if bits is None:
         return None
-    machine, segments_at, sections_at, segment_count, section_count = struct.unpack_from(
-        _HEADER[bits], header
-    )
+    fields = struct.unpack_from(_HEADER[bits], header)
+    machine, segments_at, sections_at, segment_count, section_count = fields
     rows = _table(read, _SEGMENT[bits], segments_at, min(segment_count, _MAX_HEADERS))
     segments = [_Segment(*row) for row in rows]
     names = _dynamic_names(read, bits, segments)

@@ -50,7 +50,7 @@ class Entry(NamedTuple):
     hwcap: int
 
 
-def split_cache(data: bytes) -> tuple[bytes, bytes]:
+def _split_cache(data: bytes) -> tuple[bytes, bytes]:
     """Gives the cache in the new format alone, and its table of entries."""
     if data.startswith(_OLD_MAGIC):
         end = _OLD_HEADER_SIZE + _OLD_ENTRY.size * int.from_bytes(data[12:16], "little")
@@ -83,7 +83,7 @@ def _from_old_format(table: bytes, strings: bytes) -> bytes:
     return _assemble(rows, strings, [], HEADER_SIZE + ENTRY.size * len(rows))
 
 
-def string_at(cache: bytes | bytearray, offset: int) -> bytes:
+def _string_at(cache: bytes | bytearray, offset: int) -> bytes:
     """Reads the NUL-terminated string at an offset."""
     end = cache.find(b"\0", offset, offset + _PATH_MAX)
     if end < 0:
@@ -93,13 +93,13 @@ def string_at(cache: bytes | bytearray, offset: int) -> bytes:
 
 def read_entries(data: bytes, *, only_hwcaps: bool = False) -> list[Entry]:
     """Lists the entries, or with `only_hwcaps` those for certain processors, which the loader prefers."""
-    cache, table = split_cache(data)
+    cache, table = _split_cache(data)
     entries = []
     # Entries may share their strings, so a small file could fill any amount of memory.
     budget = most = 2 * limits.LINKER_CACHE_BYTES
     for flags, name_at, path_at, _, hwcap in ENTRY.iter_unpack(table):
         if hwcap or not only_hwcaps:
-            name, path = string_at(cache, name_at), string_at(cache, path_at)
+            name, path = _string_at(cache, name_at), _string_at(cache, path_at)
             budget -= len(name) + len(path)
             if budget < 0:
                 raise ValueError(f"the linker cache's names come to more than {most} bytes")
@@ -109,17 +109,17 @@ def read_entries(data: bytes, *, only_hwcaps: bool = False) -> list[Entry]:
 
 def names_by_directory(data: bytes) -> dict[str, set[str]]:
     """Gives the file names that the cache's paths have in each directory."""
-    cache, table = split_cache(data)
+    cache, table = _split_cache(data)
     found: dict[bytes, set[str]] = {}
     for row in ENTRY.iter_unpack(table):
-        directory, _, name = string_at(cache, row[_PATH_AT]).rpartition(b"/")
+        directory, _, name = _string_at(cache, row[_PATH_AT]).rpartition(b"/")
         found.setdefault(directory, set()).add(name.decode("utf-8", "surrogateescape"))
     return {os.fsdecode(directory): names for directory, names in found.items()}
 
 
 def merge_entries(data: bytes, new: list[Entry], drop_within: tuple[str, ...] = ()) -> bytes:
     """Gives the cache with `new` ahead of their namesakes, and no entry at or below a path in `drop_within`."""
-    cache, table = split_cache(data)
+    cache, table = _split_cache(data)
     rows: list[Row] = list(ENTRY.iter_unpack(table))
     strings_at = HEADER_SIZE + len(table)
     _, _, strings_size, byte_order, extensions_at = _HEADER.unpack_from(cache)
@@ -158,7 +158,7 @@ class _Table:
 
     def _key(self, row: Row) -> list[int]:
         if row[_NAME_AT] not in self._keys:
-            self._keys[row[_NAME_AT]] = _sort_key(string_at(self.text, row[_NAME_AT]))
+            self._keys[row[_NAME_AT]] = _sort_key(_string_at(self.text, row[_NAME_AT]))
         return self._keys[row[_NAME_AT]]
 
     def _offset_of(self, string: bytes) -> int:
@@ -195,9 +195,8 @@ class _Table:
 
         The loader prefers an entry for a particular processor, wherever it stands.
         """
-        return row[_FLAGS] == flags and (
-            row[_HWCAP] != 0 or self.text.startswith(path + b"\0", row[_PATH_AT])
-        )
+        has_same_path = self.text.startswith(path + b"\0", row[_PATH_AT])
+        return row[_FLAGS] == flags and (has_same_path or row[_HWCAP] != 0)
 
     def loader_finds(self, row: Row) -> bool:
         """Whether the loader's own search would reach `row`. In a table that is out of order, it may not."""

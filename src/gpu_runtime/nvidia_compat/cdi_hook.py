@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from gpu_runtime.base import fastjson, flags
+from gpu_runtime.base import flags
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.flags import Flag, HelpWanted
 from gpu_runtime.config.load import settings_or_defaults
@@ -16,7 +16,7 @@ from gpu_runtime.linux.files import read_bytes
 from gpu_runtime.nvidia_compat import bad_value, banner, cannot_honour
 from gpu_runtime.nvidia_compat import hook_steps as steps
 from gpu_runtime.oci.bundle import load_bundle
-from gpu_runtime.oci.state import bundle_directory, state_bytes
+from gpu_runtime.oci.state import bundle_directory, parse_state, state_bytes
 from gpu_runtime.plan.image import COMPAT_DIR
 
 GLOBAL = [Flag("debug d", "switch"), Flag("quiet", "switch"), Flag("version v", "switch")]
@@ -113,20 +113,15 @@ def _enable_compat(root: Root, values: dict[str, Any], config: str) -> None:
 def _open_rootfs(state_file: str | None) -> Root:
     """Opens the root filesystem that the state names. That is in `state_file`, or else on stdin."""
     try:
-        from_file = state_file not in (None, "", "-")
-        state = fastjson.loads(read_bytes(state_file or "") if from_file else state_bytes())
-        # crun adds the root, since config.json may be out of a user namespace's reach.
-        rootfs: str = state.get("root") or load_bundle(bundle_directory(state["bundle"])).rootfs
-        if not os.path.isabs(rootfs):
-            rootfs = os.path.join(bundle_directory(state["bundle"]), rootfs)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        cause = "stdin does not hold an OCI state, with `bundle`"
-        raise Refusal(
-            cause, cure="This command is for a runtime to call.", code="request.no-state"
-        ) from error
+        data = read_bytes(state_file) if state_file and state_file != "-" else state_bytes()
     except OSError as error:
         cause = f"cannot read the container's state in {quoted_reason(error)}"
         raise Refusal(cause, cure="Check --container-spec.", code="command.no-state-file") from error
+    state = parse_state(data, needs_pid=False)
+    # crun adds the root, since config.json may be out of a user namespace's reach.
+    rootfs = state.root or load_bundle(bundle_directory(state.bundle)).rootfs
+    if not os.path.isabs(rootfs):
+        rootfs = os.path.join(bundle_directory(state.bundle), rootfs)
     if not os.path.isdir(rootfs):
         cause = f"the container's root filesystem {rootfs} is no directory"
         raise Refusal(cause, cure="Check root.path in its spec.", code="plan.no-rootfs")

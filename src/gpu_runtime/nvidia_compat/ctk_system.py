@@ -25,6 +25,7 @@ _COMMON = [
     Flag("load-kernel-modules", "switch"),
     Flag("dry-run", "switch"),
 ]
+_NODE_FLAGS = [Flag("control-devices", "switch")]
 _LINK_FLAGS = [
     Flag("dev-char-path", variable="DEV_CHAR_PATH"),
     Flag("create-all", "switch"),
@@ -85,9 +86,7 @@ def _make_control_nodes(settings: Settings, dry_run: bool) -> None:
 
 
 def _create_nodes(context: Context, arguments: list[str]) -> None:
-    values, settings = _prepare(
-        context, "create-device-nodes", [Flag("control-devices", "switch")], arguments
-    )
+    values, settings = _prepare(context, "create-device-nodes", _NODE_FLAGS, arguments)
     if values["control-devices"]:
         _make_control_nodes(settings, values["dry-run"])
 

@@ -63,9 +63,9 @@ def cache_mounted_driver(root: Root, search_dirs: list[str], image: Image, setti
     listings = {directory: root.names(directory) for directory in search_dirs}
     names, files, volumes = {}, [], {}
     for mount in read_mounts():
-        path = mount.point.removeprefix(root.path)
         if not mount.point.startswith(root.path + "/"):
             continue
+        path = mount.point.removeprefix(root.path)
         directory, name = by_real_path.get(os.path.dirname(path)), os.path.basename(path)
         if directory and (elf := read_elf_in(root, path)) and elf.machine == ELF_MACHINES[elf.bits]:
             names[f"{directory}/{os.path.basename(elf.soname or name)}"] = elf.bits
