@@ -12,7 +12,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux import files
 from gpu_runtime.linux.programs import LAUNCHER_MARK, find_programs
 from gpu_runtime.linux.python import python_command
-from gpu_runtime.node import host
+from gpu_runtime.node.devices import create_nodes
 from gpu_runtime.node.load import load_node, scope_of
 from gpu_runtime.node.model import Node
 from gpu_runtime.request.read import request_for_everything
@@ -68,7 +68,7 @@ def load_whole_node(settings: Settings, warnings: list[str], *, load_modules: bo
     """Loads all that a spec describes, and makes the host's missing nodes, which rootless engines can only mount."""
     scope = scope_of(request_for_everything("CDI", settings))
     node = load_node(settings, scope, warnings, change_host=load_modules, fresh=True)
-    host.create_nodes(settings, list(node.devices.nodes.values()), warnings)
+    create_nodes(settings, list(node.devices.nodes.values()), warnings)
     warnings += [
         f"GPU {gpu.index} at {gpu.bus_id} is left out: {gpu.fault}." for gpu in node.gpus if gpu.fault
     ]

@@ -35,6 +35,6 @@ def main() -> None:
 
         nvidia.run(rest[0], rest[1], rest[2:], config)
     else:
-        from gpu_runtime.install.shortcut import refresh
+        from gpu_runtime.install.fast_path import refresh
 
         print(refresh(config, *rest))

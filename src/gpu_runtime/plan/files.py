@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from gpu_runtime.node.driver import catalog
+from gpu_runtime.node.driver import contents
 from gpu_runtime.node.model import DriverFile, Library, Node
 from gpu_runtime.plan.image import DRIVER_DIRS, Image
 from gpu_runtime.plan.model import DriverDirectory, Link, Mount
@@ -26,20 +26,21 @@ def _reason_for(capabilities: tuple[str, ...], request: Request) -> str | None:
     """Says why the request needs a file that any of these capabilities brings, or None if it does not."""
     if not capabilities:
         return "every GPU container"
-    for name in capabilities:
-        if name in request.capabilities:
-            return f"the {name} capability"
-        if name in request.features:
-            return f"the feature {name}"
-    return None
+    return next((f"the {name} capability" for name in capabilities if name in request.capabilities), None)
 
 
 def select_files(request: Request, node: Node) -> dict[DriverFile, str]:
-    """Chooses the programs, firmware, data files and sockets."""
-    has_gds = bool(node.devices.features.get("gds"))
-    services = [file for file in node.services if file.capabilities != ("gds",) or has_gds]
-    wanted = (file for file in (*node.driver.files, *services) if not request.leaves_out(file.path))
-    return {file: why for file in wanted if (why := _reason_for(file.capabilities, request))}
+    """Chooses the programs, firmware, data files and sockets. A feature's files come only with its nodes."""
+    chosen = {}
+    for file in (*node.driver.files, *node.services):
+        if file.feature:
+            is_wanted = file.feature in request.features and node.devices.features.get(file.feature)
+            why = f"the feature {file.feature}" if is_wanted else None
+        else:
+            why = _reason_for(file.capabilities, request)
+        if why and not request.leaves_out(file.path):
+            chosen[file] = why
+    return chosen
 
 
 def select_libraries(request: Request, node: Node, files: dict[DriverFile, str]) -> dict[Library, str]:
@@ -51,7 +52,8 @@ def select_libraries(request: Request, node: Node, files: dict[DriverFile, str])
     named = {_named_stem(file): f"named by {file.path}" for file in files if file.library}
     chosen: dict[Library, str] = {}
     for library in offered.values():
-        if why := _reason_for(library.capabilities, request) or named.get(catalog.stem(library.name)):
+        for_itself = None if library.only_if_needed else _reason_for(library.capabilities, request)
+        if why := for_itself or named.get(contents.stem(library.name)):
             chosen[library] = why
     pending = list(chosen)
     while pending:
@@ -65,7 +67,7 @@ def select_libraries(request: Request, node: Node, files: dict[DriverFile, str])
 
 def _named_stem(file: DriverFile) -> str:
     """Gives the stem of the library that a loader's configuration, such as a Vulkan ICD file, names."""
-    return catalog.stem(os.path.basename(file.library))
+    return contents.stem(os.path.basename(file.library))
 
 
 def library_dirs(directory: str, libraries: dict[Library, str]) -> list[str]:
@@ -103,11 +105,11 @@ def library_links(
     links = []
     for library in libraries:
         usual = image.library_dir if library.bits == 64 else image.library32_dir
-        base, stem = directory + _SUBDIRS[library.bits], catalog.stem(library.name)
+        base, stem = directory + _SUBDIRS[library.bits], contents.stem(library.name)
         for name in dict.fromkeys([library.name, library.soname, *library.aliases]):
             links.append(Link(f"{usual}/{name}", f"{base}/{name}", f"the usual path of {library.name}"))
         target = f"{base}/{library.soname}"
-        plug_in, capabilities = catalog.PLUG_INS.get(stem, ("", ()))
+        plug_in, capabilities = contents.PLUG_INS.get(stem, ("", ()))
         if request.capabilities.intersection(capabilities):
             links.append(Link(f"{usual}/{plug_in}", target, f"where {library.name} is sought as a plug-in"))
         for file in files:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal, reason
-from gpu_runtime.container import furnish, live, rootfs
+from gpu_runtime.container import live, rootfs
 from gpu_runtime.container.linker.ldconfig import Ldconfig
-from gpu_runtime.container.live_view import mount_view
 from gpu_runtime.container.proc_view import read_view
 from gpu_runtime.linux import cgroups, identity
 from gpu_runtime.linux.confined import Root
@@ -34,10 +33,10 @@ def apply_live(
     rootfs.prepare_rootfs(root, plan, image, settings, ldconfig, warnings)
 
     def mount_everything(inner: Root) -> None:
-        furnish.mount_driver(inner, plan)
-        furnish.place_nodes(inner, nodes, owner)
+        live.mount_driver(inner, plan)
+        live.place_nodes(inner, nodes, owner)
         if view:
-            mount_view(inner, view)
+            live.mount_view(inner, view)
 
     live.inside(pid, root.path, mount_everything, root.owner)
     if allowed and identity.is_real_root():

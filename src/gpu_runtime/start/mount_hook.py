@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpu_runtime.container import live
-from gpu_runtime.container.stage import read_fstab
+from gpu_runtime.container.proc_view import read_fstab
 from gpu_runtime.linux.confined import Root
 
 
@@ -13,6 +13,6 @@ def mount_proc_view(pid: int, rootfs: str, fstab: str) -> None:
 
     def mount_all(root: Root) -> None:
         for source, target in mounts:
-            live.bind(root, source, target.removeprefix(rootfs), ["ro", "nosuid", "nodev", "noexec"])
+            live.bind(root, source, target.removeprefix(rootfs), live.SEALED)
 
     live.inside(pid, rootfs, mount_all, instead="Install util-linux's mount on the host, or use runc.")

@@ -11,7 +11,7 @@ from gpu_runtime.container.inspect import assumed_image, inspect_image
 from gpu_runtime.container.linker.ldconfig import find_ldconfig
 from gpu_runtime.linux import files
 from gpu_runtime.linux.confined import Root
-from gpu_runtime.node import host
+from gpu_runtime.node.devices import create_nodes
 from gpu_runtime.node.load import load_node, scope_of
 from gpu_runtime.node.model import Node
 from gpu_runtime.oci.container import Container
@@ -96,7 +96,7 @@ def prepare_host_nodes(
 ) -> None:
     """Makes the nodes that the host lacks. If they are to be `mounted` from there, it is an error to lack one."""
     nodes = [device.node for device in devices if not device.anticipated]
-    host.create_nodes(settings, nodes, warnings)
+    create_nodes(settings, nodes, warnings)
     for node in nodes:
         if mounted and not node.exists:
             status = files.status_of(node.source)

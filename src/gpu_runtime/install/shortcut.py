@@ -1,1 +1,0 @@
-from gpu_runtime.install.fast_path import refresh as refresh  # TRANSITIONAL: cli/launch.py
