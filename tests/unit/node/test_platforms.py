@@ -1,0 +1,34 @@
+"""Which platform a host is taken for, and how one without a usable driver is refused."""
+
+import pytest
+
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.node.load import Scope, load_node
+
+MODULE = {"proc/driver/nvidia/version": "NVRM version: 550.1"}
+GPU = {
+    "sys/bus/pci/devices/0000:01:00.0/vendor": "0x10de",
+    "sys/bus/pci/devices/0000:01:00.0/class": "0x0302",
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "code", "words"),
+    [
+        ({}, "no-hardware", "no NVIDIA GPU"),
+        (GPU, "no-driver", "modprobe nvidia"),
+        (MODULE, "libraries-missing", "550.1"),
+        (MODULE | {"usr/lib/libcuda.so.570.2": ""}, "libraries-mismatch", "570.2"),
+        (MODULE | {"usr/lib/libcuda.so.550.1": ""}, "libraries-damaged", "550.1"),
+        ({"dev/dxg": ""}, "unsupported-platform", "WSL2"),
+        ({"usr/lib/wsl/lib/libdxcore.so": ""}, "unsupported-platform", "WSL2"),
+        ({"sys/devices/soc0/family": "Tegra"}, "unsupported-platform", "Tegra"),
+        (MODULE | {"etc/nv_tegra_release": ""}, "unsupported-platform", "Tegra"),
+    ],
+)
+def test_a_host_without_a_usable_driver_is_refused_with_a_code(settings, write, files, code, words):
+    for path, text in files.items():
+        write(path, text)
+    with pytest.raises(Refusal) as raised:
+        load_node(settings, Scope(), [])
+    assert raised.value.code == f"node.{code}" and raised.value.cure and words in str(raised.value)
