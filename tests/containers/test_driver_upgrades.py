@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import pytest
 
 from tests.harness import kernel, leaks
-from tests.harness.entrances import ENTRANCES, by_cdi, cdi_spec_path, publish_cdi_spec
-from tests.harness.grants import assert_driver_works, driver_version
+from tests.harness.inspection import assert_driver_works, assert_has_exactly, driver_version
 from tests.harness.launchers import CTL
 from tests.harness.specs import asking_for
-from tests.harness.ways import assert_has_exactly
+from tests.harness.waiting import wait_for
+from tests.harness.ways_in import BY_OUR_WAYS, by_cdi, cdi_spec_path, publish_cdi_spec
 
 OLD, NEW = "550.90.07", "550.107.02"
 MS_NOEXEC, MS_REMOUNT = 8, 32
@@ -49,7 +49,7 @@ def mount_again(directory, flags=0):
 
 
 def libcuda(top):
-    [path] = [each for each in top.rglob(f"libcuda.so.{OLD}") if not each.is_symlink()]
+    [path] = [path for path in top.rglob(f"libcuda.so.{OLD}") if not path.is_symlink()]
     return path
 
 
@@ -66,11 +66,12 @@ def watching(launcher, spec):
 def test_without_a_copy_one_error_names_both_versions_and_the_cure(node, launcher, runtime, make_container):
     node.install_driver(NEW)
 
-    for entrance in ENTRANCES[:2]:
+    for entrance in BY_OUR_WAYS[:2]:
         message = make_container(**entrance(launcher, runtime, "0")).hook_refusal()
         assert all(word in message for word in (OLD, NEW, "Reboot", "keep-driver"))
 
 
+@pytest.mark.exhaustive
 def test_with_both_sets_on_disk_the_modules_is_used(node, run_container):
     node.install_driver(NEW, keep_old=True)
 
@@ -80,7 +81,9 @@ def test_with_both_sets_on_disk_the_modules_is_used(node, run_container):
         assert driver_version(container) == driver_version(container, "libnvidia-ml.so.1") == version
 
 
-@pytest.mark.parametrize("across_mounts", [False, True], ids=["linked", "copied"])
+@pytest.mark.parametrize(
+    "across_mounts", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["linked", "copied"]
+)
 def test_gpu_containers_go_on_starting_after_an_upgrade(
     node, launcher, runtime, run_container, kept, across_mounts
 ):
@@ -93,7 +96,7 @@ def test_gpu_containers_go_on_starting_after_an_upgrade(
 
     node.install_driver(NEW)
 
-    for entrance in ENTRANCES:
+    for entrance in BY_OUR_WAYS:
         container = run_container(**entrance(launcher, runtime, "0"))
         assert_driver_works(container, node)
         assert driver_version(container) == OLD
@@ -107,6 +110,7 @@ def test_gpu_containers_go_on_starting_after_an_upgrade(
 
 
 @pytest.mark.node("rtx3050", driver_version=OLD, layout="debian")
+@pytest.mark.exhaustive
 def test_the_copy_lasts_until_the_new_module_is_loaded(node, launcher, run_container, kept):
     ctl(launcher, "install")
     node.install_driver(NEW)
@@ -130,15 +134,15 @@ def test_watch_keeps_each_driver_and_frees_the_last(node, launcher, runtime, run
         return spec.exists() and f"{kept}/{version}/lib64/libcuda" in spec.read_text()
 
     with watching(launcher, spec):
-        leaks.eventually(lambda: describes(OLD))
+        wait_for(lambda: describes(OLD))
         node.install_driver(NEW)
         node.set_mig(2, ["3g.40gb"])
         [mig] = node.gpus[2].mig_devices
-        leaks.eventually(lambda: mig.uuid in spec.read_text())
+        wait_for(lambda: mig.uuid in spec.read_text())
         assert_has_exactly(run_container(**by_cdi(launcher, runtime, mig.uuid)), node, [2], [mig])
 
         node.load_driver(NEW)
-        leaks.eventually(lambda: describes(NEW))
+        wait_for(lambda: describes(NEW))
         assert [path.name for path in kept.iterdir()] == [NEW]
 
 
@@ -167,6 +171,7 @@ def test_an_unfit_place_is_refused_and_containers_still_start(node, launcher, ru
     assert not kept.exists()
 
 
+@pytest.mark.exhaustive
 def test_a_spoiled_copy_is_passed_over_and_made_again(node, launcher, make_bundle, kept):
     manifest = kept / OLD / "manifest.json"
     bundle = make_bundle(env=asking_for("0"))
@@ -190,6 +195,7 @@ def test_a_spoiled_copy_is_passed_over_and_made_again(node, launcher, make_bundl
     assert uses_the_copy()
 
 
+@pytest.mark.exhaustive
 def test_turning_the_setting_off_for_a_moment_loses_nothing(node, launcher, run_container, kept):
     ctl(launcher, "install")
     node.install_driver(NEW)

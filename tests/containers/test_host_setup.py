@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from tests.harness.grants import as_ordinary_user, assert_driver_works
+from tests.harness.inspection import assert_driver_works
 from tests.harness.probe import PERMITTED
 from tests.harness.runtimes import find_program
-from tests.harness.specs import asking_for
+from tests.harness.specs import as_ordinary_user, asking_for
 
 pytestmark = pytest.mark.node("rtx3050")
 
