@@ -194,10 +194,6 @@ class NodeState(NamedTuple):
     node: Node
     links: topology.Links
 
-    @property
-    def needs(self) -> WatchOptions:  # TRANSITIONAL
-        return self.options
-
 
 class Observation(NamedTuple):
     """The outcome of a NodeWatcher's latest check."""
@@ -208,14 +204,6 @@ class Observation(NamedTuple):
     """Why there is no newer one."""
     driver_gone: bool = False
     """No container can be given a GPU."""
-
-    @property
-    def inventory(self) -> NodeState | None:  # TRANSITIONAL
-        return self.state
-
-
-Needs = WatchOptions  # TRANSITIONAL
-Inventory = NodeState  # TRANSITIONAL
 
 
 class NodeWatcher(Watcher):
@@ -231,10 +219,6 @@ class NodeWatcher(Watcher):
         self._checked = threading.Condition()
         self._checks_begun = self._checks_done = 0
         self.thread = threading.Thread(target=self._run, name="node", daemon=True)
-
-    @property
-    def findings(self) -> Observation:  # TRANSITIONAL
-        return self.observation
 
     def start(self) -> None:
         self.thread.start()

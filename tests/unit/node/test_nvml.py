@@ -47,6 +47,7 @@ def test_a_new_child_compares_with_the_gpus_that_had_answered(nvml):
         ({"at_start": "SIGBUS"}, "node.nvml-failed", "NVML crashed (SIGBUS)"),
         ({"at_start": "bug"}, "internal.bug", "KeyError: 'x'"),
         ({"also": "import no_such_module"}, "internal.broken-installation", "no_such_module"),
+        ({"also": "del NVML_ERROR_NOT_SUPPORTED"}, "internal.broken-installation", "Python bindings"),
         ({"also": "raise SystemExit(1)"}, "internal.broken-installation", "could not run"),
     ],
 )

@@ -13,7 +13,7 @@ import os
 import shutil
 from typing import Any
 
-from voluptuous import Required
+from voluptuous import Coerce, Required
 
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.settings import Settings
@@ -31,7 +31,7 @@ _IN_RAM = ("tmpfs", "ramfs", "rootfs", "devtmpfs")
 # A manifest has this in place of the capabilities of a library that is `only_if_needed`.
 _ONLY_IF_NEEDED = ("dependency",)
 
-_NAMES = all_of(list_of(text), tuple)
+_NAMES = all_of(list_of(text), Coerce(tuple))
 _LIBRARY = table(
     {Required(key): text for key in ("source", "name", "soname")}
     | {Required(key): _NAMES for key in ("aliases", "needs", "capabilities")}

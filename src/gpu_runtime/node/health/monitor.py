@@ -43,9 +43,6 @@ class Targets(NamedTuple):
     timeout: float = 0
 
 
-Subject = Targets  # TRANSITIONAL
-
-
 class Monitor:
     """Watches the GPUs from `thread`, which the owner starts. It calls `on_stale` when one has changed."""
 

@@ -7,7 +7,9 @@ import os
 import select
 import sys
 import threading
+from types import ModuleType
 
+from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.base.failure import as_refusal
 from gpu_runtime.linux import syscalls
 
@@ -41,6 +43,19 @@ def _parent_has_gone() -> bool:
     return bool(poller.poll(0))
 
 
+def _import_queries() -> ModuleType:
+    """Imports the queries and NVML's bindings. Whatever goes wrong in that is a broken installation."""
+    try:
+        from gpu_runtime.node.nvml import queries
+    except Exception as error:
+        raise Refusal(
+            f"cannot import NVML's Python bindings: {reason(error)}",
+            cure="Reinstall gpu-runtime.",
+            code="internal.broken-installation",
+        ) from error
+    return queries
+
+
 def main() -> None:
     syscalls.die_with_parent()
     if _parent_has_gone():
@@ -50,10 +65,7 @@ def main() -> None:
     channel = Channel()
     threading.excepthook = lambda raised: channel.send_bug(raised.exc_value)
     try:
-        # Imported here, so that missing or broken bindings are reported like any other fault of ours.
-        from gpu_runtime.node.nvml import queries
-
         name, question, *libraries = sys.argv[1:]
-        queries.run(name, json.loads(question), libraries, channel.send)
+        _import_queries().run(name, json.loads(question), libraries, channel.send)
     except Exception as error:
         channel.send_bug(error)

@@ -188,14 +188,3 @@ def ask_about_each(query: str, libraries: Sequence[str], uuids: list[str], timeo
     if isinstance(answers, Failure):
         return {}
     return {uuid: answer for uuid, answer in answers.by_gpu.items() if not isinstance(answer, Failure)}
-
-
-class NoAnswer(Refusal):  # TRANSITIONAL
-    pass
-
-
-def query_gpus(settings: Any, driver: Driver, _: object) -> tuple[str, list[Any]]:  # TRANSITIONAL
-    from gpu_runtime.node.nvml.gpus import describe_all
-
-    report = describe_all(settings, driver)
-    return report.cuda_version, list(report.gpus)

@@ -117,6 +117,6 @@ def _refusal(driver: Driver, failure: Failure) -> Refusal:
     cure = "See whether `nvidia-smi` works on the host, and look for NVRM lines in `dmesg`."
     if failure.kind == client.HANG:
         cure += " If it is only slow, run nvidia-persistenced or raise nvml-timeout."
-        return client.NoAnswer(cause, cure=cure, code="node.nvml-hung")  # TRANSITIONAL: a plain Refusal
+        return Refusal(cause, cure=cure, code="node.nvml-hung")
     code = "node.nvml-no-permission" if failure.number == _NO_PERMISSION else "node.nvml-failed"
     return Refusal(cause, cure=cure, code=code)
