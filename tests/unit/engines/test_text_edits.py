@@ -82,9 +82,18 @@ def test_deleting_a_toml_table_keeps_the_comments_in_and_below_it():
     )
 
 
-@pytest.mark.parametrize("text", ["[t.sub]\nk = 1\n", "t.other = 1\n[u]\n", "[t] # why\n[t.sub]\n", "[t]\n"])
+@pytest.mark.parametrize(
+    "text", ["[t.sub]\nk = 1\n", "t.other = 1\n[u]\n", "[t] # why\n[t.sub]\n", "[t]\n[t.sub]\n", "[t]\n"]
+)
 def test_a_toml_value_comes_and_goes_without_a_trace(text):
     assert document(TOML, text).with_value(("t", "k"), 1).with_value(("t", "k"), None).text == text
+
+
+def test_a_header_that_an_earlier_release_put_above_a_subtable_goes_with_its_value():
+    text = "[a]\n  x = 1\n\n[a.b]\n  y = 2\n\n[a.b.theirs]\n  k = 1\n"
+    after = document(TOML, text).with_value(("a", "b", "y"), None).with_value(("a", "x"), None)
+    assert tomlkit.parse(after.text).unwrap() == {"a": {"b": {"theirs": {"k": 1}}}}
+    assert after.text.strip() == "[a.b.theirs]\n  k = 1"
 
 
 NAMES = st.sampled_from(["a", "b", "c.d", "é f"])

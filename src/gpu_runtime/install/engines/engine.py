@@ -202,14 +202,15 @@ class Engine(ABC):
             )
 
         document = self.target(layers, path, ours)
-        # Outer keys come first, so that a new table's header stands above its subtables.
-        values: dict[Key, Any] = {keys.cdi: True} if ours.enable_cdi and keys.cdi else {}
+        values = self.prerequisites(document, layers)
+        values[(*keys.runtimes, ours.name)] = self.entry(merged_data(layers), keys, ours)
         if ours.as_default:
             values[keys.default] = ours.name
-        values |= self.prerequisites(document, layers)
-        values[(*keys.runtimes, ours.name)] = self.entry(merged_data(layers), keys, ours)
+        if ours.enable_cdi and keys.cdi:
+            values[keys.cdi] = True
         changes = []
-        for key, value in values.items():
+        # Outer keys come first, so that a new table's header stands above its subtables.
+        for key, value in sorted(values.items(), key=lambda pair: len(pair[0])):
             if document.get(key) != value:
                 existing = sum(document.get(key[:length]) is not None for length in range(1, len(key)))
                 changes.append(KeyChange(key, document.get(key), value, existing))

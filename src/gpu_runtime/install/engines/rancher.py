@@ -1,4 +1,4 @@
-"""k3s and RKE2, which write containerd's file from a Go template program time that they start.
+"""k3s and RKE2, which write containerd's file from a Go template each time that they start.
 
 A template is not TOML, so our part is a block between two marks, at its end.
 """

@@ -194,11 +194,12 @@ def _delete(document: Container, entries: list[_Entry], key: Key) -> str:
 
 
 def _holds_only(table: items.Item, name: str) -> bool:
-    """Whether the lines under this header are the one value `name`, with no comment."""
+    """Whether the header has no comment, and heads a paragraph with nothing but the value `name`."""
     if not isinstance(table, items.Table) or table.trivia.comment:
         return False
-    lines = [(key, item) for key, item in table.value.body if not isinstance(item, items.Whitespace)]
-    return [key and key.key for key, _ in lines] == [name] and not isinstance(lines[0][1], items.Table)
+    body = table.value.body
+    lines = [key and key.key for key, item in body if not isinstance(item, items.Whitespace | items.Table)]
+    return lines == [name] and (len(body) == 1 or isinstance(body[1][1], items.Whitespace))
 
 
 JSON = Syntax("JSON", _parse_json, _json_with_value)
