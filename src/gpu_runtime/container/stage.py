@@ -12,7 +12,6 @@ import os
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.container.proc_view import make_fstab, read_view
-from gpu_runtime.container.proc_view import read_fstab as read_fstab  # TRANSITIONAL
 from gpu_runtime.linux import files
 from gpu_runtime.plan.image import Image
 from gpu_runtime.plan.model import Mount, Plan
