@@ -90,11 +90,11 @@ class Kubelet:
 
 
 class Plugin:
-    def __init__(self, arguments, environment, log):
+    def __init__(self, arguments, environment, log, code=COMMAND[-1]):
         self.log = log
         with log.open("w") as stream:
             self.process = subprocess.Popen(
-                [*COMMAND, *map(str, arguments)], env={**os.environ, **environment}, stderr=stream
+                [*COMMAND[:-1], code, *map(str, arguments)], env={**os.environ, **environment}, stderr=stream
             )
 
     def stop(self):

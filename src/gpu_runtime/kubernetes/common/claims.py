@@ -101,10 +101,12 @@ def read_allocation(document: dict[str, Any], claim: ClaimRef, driver: str, pool
     entries.sort(key=lambda entry: entry.get("source") == "FromClaim")
     return ClaimAllocation(
         tuple(
-            AllocationResult(one["request"], one["device"], bool(one.get("adminAccess"))) for one in results
+            AllocationResult(result["request"], result["device"], bool(result.get("adminAccess")))
+            for result in results
         ),
         tuple(
-            OpaqueConfig(tuple(one.get("requests") or ()), one["opaque"].get("parameters")) for one in entries
+            OpaqueConfig(tuple(entry.get("requests") or ()), entry["opaque"].get("parameters"))
+            for entry in entries
         ),
     )
 

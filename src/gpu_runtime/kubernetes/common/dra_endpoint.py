@@ -7,6 +7,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Protocol
 
 import grpc
@@ -51,11 +52,9 @@ class ClaimServicer:
         self, request: dra.NodePrepareResourcesRequest, context: grpc.ServicerContext
     ) -> dra.NodePrepareResourcesResponse:
         deadline = time.monotonic() + min(_ANSWER_SECONDS, context.time_remaining() or _ANSWER_SECONDS)
-        answers = {}
+        prepare, answers = partial(self._preparer.prepare, deadline=deadline), {}
         for claim in _references(request.claims):
-            results, error = self._attempt(
-                "prepare", claim, lambda one: self._preparer.prepare(one, deadline)
-            )
+            results, error = self._attempt("prepare", claim, prepare)
             devices = [
                 dra.Device(
                     request_names=[result.main_request],

@@ -51,7 +51,10 @@ class Allocator(NamedTuple):
         """Names one container's devices to the runtime, in each way that deviceListStrategy lists."""
         config, strategies = self.config, self.config.list_strategies
         accelerators = _resolve(resource, devices, ids, config)
-        names = [one.name if config.id_strategy == "index" else one.uuid for one in accelerators]
+        names = [
+            accelerator.name if config.id_strategy == "index" else accelerator.uuid
+            for accelerator in accelerators
+        ]
         response = api.ContainerAllocateResponse()
 
         if "envvar" in strategies:
@@ -64,7 +67,10 @@ class Allocator(NamedTuple):
                 response.mounts.append(api.Mount(container_path=f"{MOUNT_DIR}/{name}", host_path="/dev/null"))
         if config.uses_cdi:
             # CDI allows no slash in a name, and an old driver's MIG UUIDs have two.
-            names = [one.name if "/" in name else name for one, name in zip(accelerators, names, strict=True)]
+            names = [
+                accelerator.name if "/" in name else name
+                for accelerator, name in zip(accelerators, names, strict=True)
+            ]
             cdi_ids = [*(f"{CDI_VENDOR}/gpu={name}" for name in names), *self.shared_cdi_ids]
             if "cdi-annotations" in strategies:
                 key = f"{config.cdi_annotation_prefix}nvidia-device-plugin_{uuid.uuid4()}"
@@ -72,7 +78,9 @@ class Allocator(NamedTuple):
             if "cdi-cri" in strategies:
                 response.cdi_devices.extend(api.CDIDevice(name=cdi_id) for cdi_id in cdi_ids)
         if config.passes_nodes:
-            own = (path for one in accelerators for path in node_paths(self.node, one) if path)
+            own = (
+                path for accelerator in accelerators for path in node_paths(self.node, accelerator) if path
+            )
             response.devices.extend(
                 api.DeviceSpec(container_path=path, host_path=under(self.dev_root, path), permissions="rw")
                 for path in dict.fromkeys([*self.shared_paths, *own])
@@ -97,7 +105,11 @@ def _resolve(resource: str, devices: DevicesById, ids: Sequence[str], config: Co
             code="kubernetes.too-many-replicas",
         )
     by_uuid = {devices[device_id].uuid: devices[device_id] for device_id in ids}
-    return sorted(by_uuid.values(), key=lambda one: (one.gpu.index, one.mig.index if one.mig else 0))
+    return sorted(by_uuid.values(), key=_indices)
+
+
+def _indices(accelerator: Accelerator) -> tuple[int, int]:
+    return accelerator.gpu.index, accelerator.mig.index if accelerator.mig else 0
 
 
 def prepare_allocator(state: NodeState, config: Config, warnings: list[str]) -> Allocator:

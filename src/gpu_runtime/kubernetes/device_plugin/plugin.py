@@ -138,14 +138,22 @@ class DevicePlugin(Service):
 
     def _keep_owned(self, resources: dict[str, DevicesById]) -> dict[str, DevicesById]:
         """Locks the resources' GPUs, and leaves out those that another service or its pods have."""
-        owned = self.ownership.acquire(one.gpu for devices in resources.values() for one in devices.values())
+        owned = self.ownership.acquire(
+            accelerator.gpu for devices in resources.values() for accelerator in devices.values()
+        )
         if self.ownership.problem:
             self._offer_warnings.append(self.ownership.problem)
             self._retry_at = time.monotonic() + _RETRY_SECONDS
         return {
             name: ours
             for name, devices in resources.items()
-            if (ours := {device_id: one for device_id, one in devices.items() if one.gpu.uuid in owned})
+            if (
+                ours := {
+                    device_id: accelerator
+                    for device_id, accelerator in devices.items()
+                    if accelerator.gpu.uuid in owned
+                }
+            )
         }
 
     def _serve_offers(self) -> None:
@@ -157,7 +165,9 @@ class DevicePlugin(Service):
             name: self._endpoints.get(name) or self._new_endpoint(name) for name in self._offers
         }
         for name, offer in self._offers.items():
-            unhealthy = frozenset(one.uuid for one in offer.chooser.accelerators if self._fault_of(one))
+            unhealthy = frozenset(
+                accelerator.uuid for accelerator in offer.chooser.accelerators if self._fault_of(accelerator)
+            )
             self._endpoints[name].servicer.update(offer, unhealthy)
         for endpoint in self._endpoints.values():
             endpoint.keep_registered()
@@ -190,7 +200,9 @@ class DevicePlugin(Service):
 
         yield from super().collect()
         yield self.gauge(
-            "config_valid", "Whether the configuration file is the one in force.", not self._config_problem
+            "config_valid",
+            "Whether the configuration file is the one in force.",
+            not self._config_problem,
         )
         yield self.gauge("devices", "Devices on offer, counting each replica.", devices, "resource", "health")
         yield self.gauge(

@@ -23,16 +23,16 @@ class Chooser:
     """
 
     def __init__(self, devices: DevicesById, links: Links, policy: str) -> None:
-        self.accelerators = list({one.uuid: one for one in devices.values()}.values())
+        self.accelerators = list({accelerator.uuid: accelerator for accelerator in devices.values()}.values())
         """Each once, however many replicas it has."""
-        numbers = {one.uuid: number for number, one in enumerate(self.accelerators)}
-        self._numbers = {device_id: numbers[one.uuid] for device_id, one in devices.items()}
+        numbers = {accelerator.uuid: number for number, accelerator in enumerate(self.accelerators)}
+        self._numbers = {device_id: numbers[accelerator.uuid] for device_id, accelerator in devices.items()}
         self._ranks = {device_id: rank for rank, device_id in enumerate(devices)}
         self._replicas = Counter(self._numbers.values())
         self._packed = policy == "packed"
         self._scores = [
-            [0 if one is other else score(links, one.gpu, other.gpu) for other in self.accelerators]
-            for one in self.accelerators
+            [0 if first is second else score(links, first.gpu, second.gpu) for second in self.accelerators]
+            for first in self.accelerators
         ]
 
     def choose(self, available: Iterable[str], required: Iterable[str], size: int) -> list[str]:

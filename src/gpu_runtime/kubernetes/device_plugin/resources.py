@@ -42,11 +42,15 @@ def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -
                 cure="Lower replicas.",
                 code="configuration.too-many-replicas",
             )
-        devices |= {f"{one.uuid}::{number}": one for one in chosen for number in range(share.replicas)}
-        shared.update(one.uuid for one in chosen)
+        devices |= {
+            f"{accelerator.uuid}::{number}": accelerator
+            for accelerator in chosen
+            for number in range(share.replicas)
+        }
+        shared.update(accelerator.uuid for accelerator in chosen)
     for name, accelerators in unshared.items():
         resources.setdefault(name, {}).update(
-            {one.uuid: one for one in accelerators if one.uuid not in shared}
+            {accelerator.uuid: accelerator for accelerator in accelerators if accelerator.uuid not in shared}
         )
     return {name: devices for name, devices in resources.items() if devices}
 
@@ -65,7 +69,7 @@ def _single(gpus: tuple[Gpu, ...]) -> dict[str, list[Accelerator]]:
         raise _not_alike(f"MIG devices on every GPU, but GPU {empty[0].index} has none")
     if len(profiles := sorted({mig.profile for gpu in split for mig in gpu.mig_devices})) > 1:
         raise _not_alike(f"one MIG profile, but there are {', '.join(profiles)}")
-    return {GPU: [one for one in accelerators_of(split) if one.mig]}
+    return {GPU: [accelerator for accelerator in accelerators_of(split) if accelerator.mig]}
 
 
 def _not_alike(need: str) -> Refusal:
@@ -105,15 +109,17 @@ def _shared_by(
             f"time-slicing of {share.resource} names {name}, which this node does not have."
             for name in absent_names(share.devices, gpus)
         ]
-        chosen = [one for one in accelerators if is_named(share.devices, one)]
-        if twice := [one for one in chosen if one.uuid in taken]:
+        chosen = [accelerator for accelerator in accelerators if is_named(share.devices, accelerator)]
+        if twice := [accelerator for accelerator in chosen if accelerator.uuid in taken]:
             raise Refusal(
                 f"two entries of sharing.timeSlicing.resources cover device {twice[0].name}",
                 cure="Give them different devices, and put those with a list first.",
                 code="configuration.shared-twice",
             )
     else:
-        chosen = [one for one in accelerators if one.uuid not in taken][: share.devices]
+        chosen = [accelerator for accelerator in accelerators if accelerator.uuid not in taken][
+            : share.devices
+        ]
         if share.devices and 0 < len(chosen) < share.devices:
             warnings.append(
                 f"time-slicing of {share.resource} asks for {share.devices} devices, and finds {len(chosen)}."

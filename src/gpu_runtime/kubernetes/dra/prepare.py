@@ -84,7 +84,7 @@ class Preparer:
         else:
             configs = choose_configs(allocation, accelerators)
         # NVIDIA's plugin takes no lock, so its pods can arrive at any time.
-        in_use = self._pools.ownership.find_in_use([one.gpu for one in accelerators.values()])
+        in_use = self._pools.ownership.find_in_use([accelerator.gpu for accelerator in accelerators.values()])
 
         with self._lock:
             # The kubelet has given up by now, and may already have sent the unprepare.
@@ -170,7 +170,11 @@ class Preparer:
         """Looks up the devices' names. A prepared claim keeps one that has left the pool, while the node has it."""
         known = {name: device.accelerator for name, device in pool.devices.items()}
         if (earlier := self.store.read(claim.uid)) and earlier.boot_id == self._boot:
-            present = {one.uuid: one for one in accelerators_of(pool.state.node.gpus) if one.is_usable}
+            present = {
+                accelerator.uuid: accelerator
+                for accelerator in accelerators_of(pool.state.node.gpus)
+                if accelerator.is_usable
+            }
             known = {name: present[uuid] for name, uuid in earlier.uuids.items() if uuid in present} | known
         if missing := [result.device for result in results if result.device not in known]:
             raise Refusal(
