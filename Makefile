@@ -21,7 +21,7 @@ demo: $(VENV)/.demo
 
 # Every test outside tests/hardware is in exactly one of `test` and `e2e`.
 test: bytecode
-	$(PYTEST) -m 'not ($(SLOW))' -n $(WORKERS) --dist worksteal --in-memory $(ARGS)
+	$(PYTEST) -m 'not ($(SLOW))' -n $(WORKERS) --dist worksteal $(ARGS)
 
 e2e: bytecode
 	scripts/fetch-engines

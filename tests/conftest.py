@@ -45,7 +45,7 @@ END_TO_END_FOLDERS = ("kubernetes", "engines", "packaging", "upgrade")
 
 def pytest_addoption(parser):
     parser.addoption("--no-sandbox", action="store_true", help="stay on the host; container tests skip")
-    parser.addoption("--in-memory", action="store_true", help="keep the tests' files on a tmpfs")
+    parser.addoption("--in-memory", action="store_true", help="ignored")  # TRANSITIONAL
     parser.addoption(
         "--runtime", choices=("runc", "crun"), default="runc", help="for tests not marked every_runtime"
     )
@@ -70,9 +70,8 @@ def pytest_xdist_setupnodes(config, specs):
     The controller runs no test and stays outside: overlays stack only two deep, and a Machine needs the second.
     """
     if _wants_sandbox(config):
-        flags = ["--in-memory"] if config.getoption("--in-memory") else []
         for spec in specs:
-            spec.python = shlex.join([*sandbox.command_prefix(*flags), *_python()])
+            spec.python = shlex.join([*sandbox.command_prefix(), *_python()])
 
 
 def _wants_sandbox(config):
@@ -92,7 +91,7 @@ def _run_again_in_sandbox(config):
         capture.stop_global_capturing()
     invocation = config.invocation_params
     command = [*_python(), "-m", "pytest", *map(str, invocation.args)]
-    os._exit(sandbox.run(command, cwd=invocation.dir, in_memory=config.getoption("--in-memory")))
+    os._exit(sandbox.run(command, cwd=invocation.dir))
 
 
 def pytest_itemcollected(item):
@@ -277,7 +276,7 @@ def make_bundle(workdir, image, caller):
     made = []
 
     def make_bundle(image=image, **options):
-        made.append(create_bundle(workdir, image, owner=caller.uid, **options))
+        made.append(create_bundle(workdir, image, owner=caller.uid, throwaway=True, **options))
         return made[-1]
 
     yield make_bundle

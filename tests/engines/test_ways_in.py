@@ -1,9 +1,11 @@
 """A request means the same under every engine, and by every way in."""
 
 import json
+from functools import partial
 
 import pytest
 
+from tests.harness import ways_in
 from tests.harness.archives import PLAIN_IMAGE
 from tests.harness.engine_requests import (
     Setup,
@@ -19,6 +21,7 @@ from tests.harness.engine_requests import (
 )
 from tests.harness.engines import Containerd, CrunPodman, Docker, Podman, RootlessCrunPodman, RootlessPodman
 from tests.harness.inspection import assert_has_exactly, assert_has_nothing, view_of
+from tests.harness.parity import Case, assert_parity
 
 CDI_ON_CRUN = Way(Setup(CrunPodman, "4.3", "v1"), cdi_device)
 
@@ -147,11 +150,11 @@ def test_every_way_in_gives_exactly_the_mig_device_asked_for(node, way, engine):
 @pytest.mark.node("h100-mig")
 @pytest.mark.parametrize("devices", ["all", "1"])
 def test_the_ways_in_agree_on_a_partitioned_gpu(node, engine_for, devices):
-    as_cdi_has = ("--env", "NVIDIA_DRIVER_CAPABILITIES=all")
-    wrapper, hook, cdi = (
-        view_of(way.run(engine_for(way.setup), devices, *as_cdi_has), node) for way in (WRAPPER, HOOK, CDI)
-    )
+    def run(way, devices, capabilities):
+        return way.run(engine_for(way.setup), devices, "--env", f"NVIDIA_DRIVER_CAPABILITIES={capabilities}")
 
-    assert 1 in wrapper.reachable
-    assert hook == wrapper
-    assert cdi == wrapper
+    case = Case(devices, "compute,utility")
+
+    assert 1 in view_of(run(WRAPPER, *case), node).reachable
+    for way_in, way in ((ways_in.PRESTART, HOOK), (ways_in.CDI, CDI)):
+        assert_parity(way_in, case, run(way, *case), node, partial(run, WRAPPER))

@@ -66,18 +66,20 @@ class Bundle(NamedTuple):
             kernel.unmount(self.rootfs)
 
 
-def create_bundle(directory, image, *, env=(), mounts=(), args=("sh",), edit=None, owner=None):
+def create_bundle(
+    directory, image, *, env=(), mounts=(), args=("sh",), edit=None, owner=None, throwaway=False
+):
     """Make a bundle below `directory`.
 
     `env` is a dict, or a list of NAME=VALUE where order or repetition matters. `edit(spec)` has the
-    last word. With `owner`, the bundle is that user's, and rootless.
+    last word. With `owner`, the bundle is that user's, and rootless. For `throwaway`, see `mount_overlay`.
     """
     name = f"c{uuid.uuid4().hex[:12]}"
     layered = sandbox.inside() and owner is None
     bundle = Bundle(name, directory / name, directory / f"{name}.layer/upper" if layered else None)
     if layered:
         bundle.rootfs.mkdir(parents=True)
-        kernel.mount_overlay(image, bundle.layer.parent, bundle.rootfs)
+        kernel.mount_overlay(image, bundle.layer.parent, bundle.rootfs, throwaway=throwaway)
     else:
         copy_image(image, bundle.rootfs)
 

@@ -78,10 +78,10 @@ class View(NamedTuple):
 
 def view_of(container, node):
     """The View that a running container has."""
-    library = container.dlopen("libcuda.so.1")
+    library, can_make_nodes = container.dlopen("libcuda.so.1"), _can_make_nodes(container)
     return View(
-        device_nodes(container),
-        reachable_gpus(container, node) if _can_make_nodes(container) else None,
+        _as_far_as_we_decide(device_nodes(container), can_make_nodes),
+        reachable_gpus(container, node) if can_make_nodes else None,
         set(container.sh("ls /proc/driver/nvidia/gpus 2>/dev/null || true").split()),
         set(re.findall(r"(?:GPU|MIG)-[0-9a-f-]{36}", container.run("nvidia-smi -L").output)),
         library and library.driver_version,
@@ -101,7 +101,7 @@ def view_with(node, indices, migs=(), *, graphics=False, display=False, can_make
     if display:
         paths.add(MODESET_NODE)
     return View(
-        dict.fromkeys(paths, True),
+        _as_far_as_we_decide(dict.fromkeys(paths, True), can_make_nodes),
         set(indices) if can_make_nodes else None,
         {gpu.bus_id[-12:].lower() for gpu in gpus},
         {device.uuid for device in (*gpus, *migs)},
@@ -139,6 +139,13 @@ def assert_has_nothing(container, node):
     """Check that a container has no node, no GPU and no driver."""
     actual = view_of(container, node)
     assert not any(actual), f"the container has {actual}"
+
+
+def _as_far_as_we_decide(nodes, can_make_nodes):
+    """In a user namespace a DRM node is the host's own, and the host's groups decide whether it opens: None."""
+    if can_make_nodes:
+        return nodes
+    return {path: None if path.startswith("/dev/dri/") else opens for path, opens in nodes.items()}
 
 
 def _can_make_nodes(container):

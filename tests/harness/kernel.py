@@ -1,6 +1,7 @@
 """The system calls that `os` lacks. Not the product's own, so that a mistake there cannot hide itself."""
 
 import ctypes
+import errno
 import os
 
 CLONE_NEWNS = 0x00020000
@@ -51,8 +52,18 @@ def unmount(target):
     _check(_libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
 
 
-def mount_overlay(lower, layer, target):
-    """Show `lower` at `target`, with changes going to `layer`/upper."""
+def mount_overlay(lower, layer, target, *, throwaway=False):
+    """Show `lower` at `target`, with changes going to `layer`/upper.
+
+    Unmounting an overlay waits until the whole disk is in sync, unless it is `throwaway`: never mounted again.
+    """
     for name in ("upper", "work"):
         (layer / name).mkdir(parents=True)
-    mount("overlay", target, f"lowerdir={lower},upperdir={layer}/upper,workdir={layer}/work")
+    options = f"lowerdir={lower},upperdir={layer}/upper,workdir={layer}/work"
+    if throwaway:
+        try:
+            return mount("overlay", target, f"{options},volatile")
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # as from a kernel that lacks the option
+                raise
+    return mount("overlay", target, options)

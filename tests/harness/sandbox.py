@@ -1,6 +1,6 @@
 """Run a command as root where it cannot change the host, and leave nothing behind.
 
-    python -m tests.harness.sandbox [--cgroup v1|v2] [--mask-sysctls] [--in-memory] -- COMMAND...
+    python -m tests.harness.sandbox [--cgroup v1|v2] [--mask-sysctls] -- COMMAND...
 
 The command gets new pid, mount, network, UTS, IPC and cgroup namespaces, an empty /run, a small /dev,
 throwaway overlays on /etc, /var and /opt, and a $TMPDIR that every user can reach. The rest of the file
@@ -63,7 +63,6 @@ class Options(NamedTuple):
 
     cgroup: str | None = None  # what /sys/fs/cgroup is, "v1" or "v2"; by default the host's version
     mask_sysctls: bool = False  # then user namespaces cannot mount /proc: the kernel wants it fully visible
-    in_memory: bool = False  # $TMPDIR and the overlays are on a tmpfs, where an unmount waits for no disk
 
 
 def inside():
@@ -84,12 +83,12 @@ def obstacle():
     return None
 
 
-def command_prefix(*flags):
+def command_prefix():
     """The words that put the command after them in a new sandbox, whatever the working directory is."""
     program = (
         f"import sys; sys.path.insert(0, {str(REPOSITORY)!r}); import {__name__} as s; sys.exit(s.main())"
     )
-    return [sys.executable, "-B", "-c", program, *flags, "--"]
+    return [sys.executable, "-B", "-c", program, "--"]
 
 
 def run(command, *, cwd=None, **options):
@@ -191,7 +190,7 @@ def _be_init(command, options, cwd, scratch, own_cgroups):
     _raise_loopback()
     kernel.mount("proc", "/proc")
     _mount_sys(cgroup, hierarchies)
-    _prepare_scratch(scratch, options.in_memory)
+    _prepare_scratch(scratch)
     _mount_dev(scratch / "dev")
     kernel.mount("tmpfs", "/run", "mode=755")
     for name in _OVERLAID:
@@ -235,10 +234,10 @@ def _mount_sys(cgroup, hierarchies):
         cgroups.join(cgroups.ROOT / "init")
 
 
-def _prepare_scratch(scratch, in_memory):
-    """Make $TMPDIR. By default it is on the host's disk, as real images are, if that can hold layers and nodes."""
+def _prepare_scratch(scratch):
+    """Make $TMPDIR. It is on the host's disk, as real images are, if that can hold layers and nodes."""
     restricted = os.statvfs(scratch).f_flag & (os.ST_NODEV | os.ST_NOEXEC)
-    if in_memory or restricted or not _can_hold_layers(scratch / "trial"):
+    if restricted or not _can_hold_layers(scratch / "trial"):
         kernel.mount("tmpfs", scratch)
     scratch.chmod(0o755)
     (scratch / "tmp").mkdir()
@@ -285,7 +284,6 @@ def main():
     )
     parser.add_argument("--cgroup", choices=("v1", "v2"), help="what /sys/fs/cgroup is (default: the host's)")
     parser.add_argument("--mask-sysctls", action="store_true", help="needed for kubelet and dockerd")
-    parser.add_argument("--in-memory", action="store_true", help="keep $TMPDIR off the disk")
     parser.add_argument("command", nargs="+")
     options = parser.parse_args()
     if reason := obstacle():
