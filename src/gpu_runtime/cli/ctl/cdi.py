@@ -161,8 +161,8 @@ def watch(
     Example:
       sudo gpu-runtime-ctl cdi watch
     """
-    from gpu_runtime.service.cdi_watch import Watcher
+    from gpu_runtime.service.cdi_watch import SpecWatcher
 
     publish.encoding_of(str(output))
     publish.hook_program(hook_path)
-    Watcher(str(output.absolute()), hook_path, version).run(interval)
+    SpecWatcher(str(output.absolute()), hook_path, version).run(interval)
