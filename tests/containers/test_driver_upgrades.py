@@ -22,7 +22,10 @@ pytestmark = [pytest.mark.private, pytest.mark.node("h100-mig", driver_version=O
 
 @pytest.fixture
 def kept(workdir, launcher):
-    """The keep-driver-dir of a launcher that has been told to keep the driver, and has not yet done so."""
+    """The keep-driver-dir of a launcher that has been told to keep the driver, and has not yet done so.
+
+    It must be on a disk, which `make test` does not have, so every test that uses it is marked exhaustive.
+    """
     if subprocess.check_output(["stat", "-fc", "%T", workdir], text=True).strip() == "tmpfs":
         pytest.skip("the sandbox has no disk here")
     launcher.configure({"keep-driver": True, "keep-driver-dir": str(workdir / "store/drivers")})
@@ -71,7 +74,6 @@ def test_without_a_copy_one_error_names_both_versions_and_the_cure(node, launche
         assert all(word in message for word in (OLD, NEW, "Reboot", "keep-driver"))
 
 
-@pytest.mark.exhaustive
 def test_with_both_sets_on_disk_the_modules_is_used(node, run_container):
     node.install_driver(NEW, keep_old=True)
 
@@ -81,9 +83,8 @@ def test_with_both_sets_on_disk_the_modules_is_used(node, run_container):
         assert driver_version(container) == driver_version(container, "libnvidia-ml.so.1") == version
 
 
-@pytest.mark.parametrize(
-    "across_mounts", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["linked", "copied"]
-)
+@pytest.mark.parametrize("across_mounts", [False, True], ids=["linked", "copied"])
+@pytest.mark.exhaustive
 def test_gpu_containers_go_on_starting_after_an_upgrade(
     node, launcher, runtime, run_container, kept, across_mounts
 ):
@@ -127,6 +128,7 @@ def test_the_copy_lasts_until_the_new_module_is_loaded(node, launcher, run_conta
     assert driver_version(running) == OLD
 
 
+@pytest.mark.exhaustive
 def test_watch_keeps_each_driver_and_frees_the_last(node, launcher, runtime, run_container, kept):
     spec = cdi_spec_path(launcher)
 
@@ -146,6 +148,7 @@ def test_watch_keeps_each_driver_and_frees_the_last(node, launcher, runtime, run
         assert [path.name for path in kept.iterdir()] == [NEW]
 
 
+@pytest.mark.exhaustive
 def test_uninstall_frees_the_copy_and_a_dry_run_changes_nothing(launcher, kept):
     ctl(launcher, "install", "--dry-run")
     assert not kept.exists()
@@ -158,6 +161,7 @@ def test_uninstall_frees_the_copy_and_a_dry_run_changes_nothing(launcher, kept):
 
 
 @pytest.mark.parametrize("place", ["in RAM", "noexec"])
+@pytest.mark.exhaustive
 def test_an_unfit_place_is_refused_and_containers_still_start(node, launcher, run_container, kept, place):
     if place == "in RAM":
         kernel.mount("tmpfs", kept.parent, "mode=755")
