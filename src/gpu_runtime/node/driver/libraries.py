@@ -131,9 +131,7 @@ def _library(
         soname=soname,
         aliases=tuple(sorted(aliases - {name, soname})),
         needs=tuple(map(os.path.basename, needed)),
-        capabilities=contents.LIBRARIES.get(
-            stem(name), () if name.endswith(version) else ("dependency",)
-        ),  # TRANSITIONAL: ()
+        capabilities=contents.LIBRARIES.get(stem(name), ()),
         only_if_needed=stem(name) not in contents.LIBRARIES and not name.endswith(version),
     )
 

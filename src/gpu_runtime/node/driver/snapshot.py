@@ -64,7 +64,7 @@ def _read_manifest(directory: str, schema: Validator) -> Any:
 
 def _library_from_row(row: dict[str, Any]) -> Library:
     if row["capabilities"] == _ONLY_IF_NEEDED:
-        return Library(**row, only_if_needed=True)  # TRANSITIONAL: capabilities=()
+        return Library(**row, only_if_needed=True)._replace(capabilities=())
     return Library(**row)
 
 

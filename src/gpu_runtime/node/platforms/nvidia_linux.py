@@ -95,7 +95,7 @@ def find_services(settings: Settings, features: frozenset[str]) -> tuple[DriverF
         sources = (under(prefix, path) for prefix in (settings.driver_root, settings.host_root))
         if existing := next(filter(os.path.exists, sources), None):
             kind = "directory" if os.path.isdir(existing) else "data"
-            found.append(DriverFile(kind, existing, path, ("gds",), feature="gds"))  # TRANSITIONAL: ()
+            found.append(DriverFile(kind, existing, path, (), feature="gds"))
     return tuple(found)
 
 
