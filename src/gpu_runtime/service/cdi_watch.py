@@ -108,6 +108,3 @@ class SpecWatcher(watcher.Watcher):
         if os.path.lexists(self._output):
             files.discard(self._output)
             self._log.info("spec removed", spec=self._output)
-
-
-Watcher = SpecWatcher  # TRANSITIONAL
