@@ -41,6 +41,10 @@ def test_the_pinned_packages_satisfy_each_other_and_us(carried, python):
 
 def test_each_carried_package_keeps_its_licence(tree):
     private = tree / "usr/lib/gpu-runtime"
-    without = [each.name for each in private.glob("*.dist-info") if not list(each.rglob("LICENSE*"))]
+    without = [
+        info.name
+        for info in private.glob("*.dist-info")
+        if not [*info.rglob("LICENSE*"), *info.rglob("COPYING")]
+    ]
     assert [name.partition("-")[0] for name in without] == ["nvidia_ml_py"]
     assert "Redistribution and use" in (private / "pynvml.py").read_text()
