@@ -196,7 +196,7 @@ def test_a_record_cannot_bring_back_more_than_a_list_may_hold():
 
 def test_the_manual_states_every_limit():
     rows = re.findall(
-        r"^\| .+ \| (.+) \| .+ \| `(\w+)` \|$", (REPOSITORY / "docs/limits.md").read_text(), re.M
+        r"^\| .+ \| (.+) \| .+ \| `(\w+)` \|$", (REPOSITORY / "docs/reference/limits.md").read_text(), re.M
     )
     stated = {name: amount for amount, name in rows}
     for name, value in vars(limits).items():

@@ -1,4 +1,4 @@
-"""Upper bounds on all input, far above anything real. `docs/limits.md` lists them for users."""
+"""Upper bounds on all input, far above anything real. `docs/reference/limits.md` lists them for users."""
 
 KIB = 1024
 MIB = 1024 * KIB

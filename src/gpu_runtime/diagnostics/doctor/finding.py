@@ -16,7 +16,7 @@ class Finding(NamedTuple):
     """One thing that a check found, good or bad: a line of doctor's report."""
 
     id: str
-    """Scripts match on it, so it never changes. docs/troubleshooting.md lists them."""
+    """Scripts match on it, so it never changes. docs/reference/doctor.md lists them."""
     status: str
     cause: str
     cure: str = ""
