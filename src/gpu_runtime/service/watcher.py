@@ -34,6 +34,9 @@ from gpu_runtime.service.roots import Roots, host_settings, settings_for
 NEVER = math.inf
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 5.0
 _FAILED_GPU_RETRY_SECONDS = 300
+_NOT_LOOKED_YET = Refusal(
+    "the GPUs have not been looked for yet", cure="Wait a moment.", code="node.not-looked-yet"
+)
 
 
 def usable_driver(settings: Settings) -> Driver | None:
@@ -200,10 +203,15 @@ class Observation(NamedTuple):
 
     state: NodeState | None = None
     """The last that could be loaded."""
-    problem: str = "the GPUs have not been looked for yet."
+    refusal: Refusal | None = _NOT_LOOKED_YET
     """Why there is no newer one."""
     driver_gone: bool = False
     """No container can be given a GPU."""
+
+    @property
+    def problem(self) -> str:
+        """The refusal in words, or an empty string."""
+        return str(self.refusal or "")
 
 
 class NodeWatcher(Watcher):
@@ -276,12 +284,13 @@ class NodeWatcher(Watcher):
         if options.links:
             self._read_links(node, settings, warnings)
         on_host = host_settings(self._configured, settings, options.roots)
-        self._publish(Observation(NodeState(options, settings, on_host, node, self._links), problem=""))
+        self._publish(Observation(NodeState(options, settings, on_host, node, self._links), refusal=None))
         return _FAILED_GPU_RETRY_SECONDS if failed else NEVER
 
     def _failed(self, refusal: Refusal, settings: Settings | None) -> None:
         gone = usable_driver(settings) is None if settings else self.observation.driver_gone
-        self._publish(Observation(self.observation.state, str(refusal), gone))
+        if (str(refusal), gone) != (self.observation.problem, self.observation.driver_gone):
+            self._publish(Observation(self.observation.state, refusal, gone))
 
     def _load_uvm(self, settings: Settings, warnings: list[str]) -> None:
         with self._turn_to_load_modules(settings) as may_load:

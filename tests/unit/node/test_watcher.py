@@ -60,5 +60,6 @@ def test_a_bug_is_shown_as_ours(settings, monkeypatch, function):
     node_watcher = watcher.NodeWatcher(watcher.WatchOptions(), lambda: None)
     with capture_logs():
         node_watcher.check()
+    assert node_watcher.observation.refusal.code == "internal.bug"
     problem = node_watcher.observation.problem
     assert problem.startswith("internal error at ") and "KeyError: 'x'. Please report" in problem
