@@ -12,6 +12,7 @@ from tests.harness.fake_runc import read_handover
 from tests.harness.prerequisites import lacking
 from tests.harness.runtimes import find_program
 from tests.harness.specs import asking_for, gpu_minors
+from tests.harness.ways_in import by_hook, by_wrapper
 
 pytestmark = pytest.mark.private
 
@@ -70,15 +71,19 @@ def slow_modules_in(trace):
     return set(re.findall(rf'"{library}/(?:__pycache__/)?(\w+)', trace.read_text())) & set(SLOW_MODULES)
 
 
-def test_a_warm_start_imports_no_slow_module_of_the_standard_library(node, launcher, make_container, workdir):
+@pytest.mark.parametrize("by_way", [by_wrapper, by_hook])
+def test_a_warm_start_imports_no_slow_module_of_the_standard_library(
+    node, launcher, runtime, make_container, workdir, by_way
+):
     strace = find_program("strace") or lacking("strace is not installed")
     trace, traced = workdir / "trace", workdir / "traced"
-    # With -f it follows runc into our hook, which is part of every start.
-    traced.write_text(f'#!/bin/sh\nexec {strace} -f -e trace=openat -o {trace} {launcher.path} "$@"\n')
+    # With -f it follows runc into its hooks.
+    program = by_way(launcher, runtime, "0")["program"]
+    traced.write_text(f'#!/bin/sh\nexec {strace} -f -e trace=openat -o {trace} {program} "$@"\n')
     traced.chmod(0o755)
 
     def slow_modules_of_a_start(devices):
-        container = make_container(env=asking_for(devices), args=["true"], program=traced)
+        container = make_container(**by_way(launcher, runtime, devices) | {"program": traced}, args=["true"])
         result = container.call("run", "--bundle", container.bundle.path, container.id)
         assert result.returncode == 0, result.stderr
         return slow_modules_in(trace)
