@@ -367,12 +367,7 @@ def test_without_grpcio_containerd_is_judged_by_its_files_and_doctor_says_so(sit
     assert "grpcio" in findings["containerd.unseen"]["cause"]
 
 
-UNCLOSED = pytest.mark.xfail(
-    reason="valid_part keeps no key when the parser stops only at the end of the file"
-)
-
-
-@pytest.mark.parametrize("line", ["\truntimes: [runc]", pytest.param("runtimes: [runc", marks=UNCLOSED)])
+@pytest.mark.parametrize("line", ["\truntimes: [runc]", "runtimes: [runc"])
 def test_a_syntax_error_in_the_configuration_does_not_hide_the_driver(site, line):
     site.write(CONFIG, site.machine.path(CONFIG).read_text() + f"{line}\n")
 

@@ -64,19 +64,23 @@ def parse_config(path: str, data: bytes) -> Parsed:
 def valid_part(data: bytes) -> Parsed:
     """Gives the valid keys of a config.yaml that is refused as a whole, so that doctor can go on.
 
-    If it is not even YAML, they are those above the line at which the parser stopped.
+    If it is not even YAML, they are those above the line at which it stops being so.
     """
     values: dict[str, Any] = {}
     with contextlib.suppress(ValueError):
-        content = documents.decode_configuration(data)
-        try:
-            document = documents.load_yaml(content)
-        except documents.LineError as error:
-            document = documents.load_yaml("\n".join(content.split("\n")[: error.line - 1]))
-        for key, value in _by_dotted_key(document):
+        for key, value in _by_dotted_key(_load_start(documents.decode_configuration(data).split("\n"))):
             with contextlib.suppress(KeyError, ValueError):
                 values[key] = check(value, KEYS[key].validator)
     return Parsed(values, {key: key for key in values}, [])
+
+
+def _load_start(lines: list[str]) -> object:
+    """Parses as many of the first lines as are YAML. An open bracket is noticed only some lines later."""
+    while True:
+        try:
+            return documents.load_yaml("\n".join(lines))
+        except documents.LineError as error:
+            lines = lines[: min(error.line, len(lines)) - 1]
 
 
 def _own_values(document: object) -> dict[str, Any]:

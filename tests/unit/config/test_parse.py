@@ -138,7 +138,18 @@ def test_a_refusal_names_the_cause(text, cause):
 
 @pytest.mark.parametrize(
     "mistake",
-    ["zzz: 1", "ldconfig: 1", "features: 1", "version: 2", "\ta: 1", "a 1\nb: 2", "a: 'b", "driver-root: /b"],
+    [
+        "zzz: 1",
+        "ldconfig: 1",
+        "features: 1",
+        "version: 2",
+        "\ta: 1",
+        "a 1\nb: 2",
+        "a: 'b",
+        "a: [b\n",
+        "a: [b,\n c,\n\n",
+        "driver-root: /b",
+    ],
 )
 def test_the_valid_keys_of_a_refused_file_can_still_be_had(mistake):
     refusal(YAML + mistake)
