@@ -233,6 +233,7 @@ def test_a_bug_in_making_a_spec_is_not_blamed_on_the_hardware(site):
     driver.stop()
     assert "internal error" in message
     assert "dmesg" not in message
+    assert site.leftovers() == []  # a record would hold the GPU
 
 
 # Kills the driver just before a file whose path holds the words in the file `trap` is put in place or removed.

@@ -159,8 +159,9 @@ class Preparer:
         if observation is None:
             raise _too_slow()
         # An earlier state may have other device numbers, and the kubelet tries again.
-        if observation.problem or not observation.state:
-            raise Refusal(observation.problem.removesuffix("."), code="kubernetes.node-unusable")
+        if observation.refusal:
+            raise observation.refusal.with_traceback(None)  # which would grow with each claim
+        assert observation.state
         pool = self._pools.pool_of(observation.state, retry=retry)
         accelerators = self._resolve(pool, claim, results)
         _check_node_has(pool.state.node, accelerators)
@@ -224,7 +225,7 @@ class Preparer:
     def _commit(
         self, record: PreparedClaim, earlier: PreparedClaim | None, pool: Pool, accelerators: ByName
     ) -> None:
-        """Takes the three steps of a prepare, in place of `earlier`. A new claim that is refused leaves nothing."""
+        """Takes the three steps of a prepare, in place of `earlier`. A new claim that fails leaves nothing."""
         uid, hook = record.claim.uid, specs.host_hook(pool.state, self._hook_path)
         if earlier and earlier.spec != record.spec:
             _remove_spec(os.path.dirname(earlier.spec), uid)
@@ -237,7 +238,7 @@ class Preparer:
             devices = {cdi_name(uid, name): [accelerator] for name, accelerator in accelerators.items()}
             _remove(_nvidias_spec(record.spec))
             specs.write_spec(record.spec, specs.host_spec(pool.state, GPU_DRA.cdi_kind, devices, hook, edits))
-        except Refusal:
+        except Exception:
             if not earlier:
                 undo_configs(record)
                 files.discard(self.store.path(uid))
