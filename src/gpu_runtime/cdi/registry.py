@@ -62,21 +62,16 @@ def load_registry(directories: tuple[str, ...], state_dir: str = "") -> Registry
         cache.store(state_dir, "cdi", _CACHE_FORMAT, current)
 
     specs = {path: spec for path, (_, spec, _) in current.items() if spec}
-    devices: dict[str, Definition] = {}
-    conflicts: dict[str, list[str]] = {}
+    by_name: dict[str, list[Definition]] = {}
     for paths in listing:
         here: dict[str, list[Definition]] = {}
         for path in filter(specs.__contains__, paths):
             for device in specs[path]["devices"]:
                 definition = Definition(path, specs[path].get("containerEdits", {}), device["containerEdits"])
                 here.setdefault(f"{specs[path]['kind']}={device['name']}", []).append(definition)
-        for name, definitions in here.items():
-            devices.pop(name, None)
-            conflicts.pop(name, None)
-            if len(definitions) == 1:
-                devices[name] = definitions[0]
-            else:
-                conflicts[name] = [definition.path for definition in definitions]
+        by_name |= here
+    devices = {name: found[0] for name, found in by_name.items() if len(found) == 1}
+    conflicts = {name: [rival.path for rival in found] for name, found in by_name.items() if len(found) > 1}
     broken = {path: problem for path, (_, _, problem) in current.items() if problem}
     return Registry(directories, specs, broken, devices, conflicts)
 

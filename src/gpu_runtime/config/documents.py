@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -43,10 +42,6 @@ def decode_configuration(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def pasting_damage(data: bytes) -> str | None:  # TRANSITIONAL
-    return None
-
-
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """PyYAML's safe loader, without YAML 1.1's numbers in base 60: `1:0` is a MIG device, and not 60."""
 
@@ -62,7 +57,10 @@ def load_yaml(source: bytes | str) -> Any:
     """Parses one YAML document. Raises ValueError, with the line and the cause."""
     text = decode(source) if isinstance(source, bytes) else source
     try:
-        _check_events(yaml.parse(text, _Loader))
+        events = yaml.parse(text, _Loader)
+        for event in events:
+            if isinstance(event, yaml.NodeEvent):
+                _measure(event, events, anchors={}, depth=0)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from error
@@ -96,64 +94,55 @@ def in_line(text: str, number: int) -> str:
     return f", in {quoted(line)}" if line else ""
 
 
-@dataclass
-class _Collection:
-    """A list or a mapping whose end has not been reached."""
-
-    start: yaml.CollectionStartEvent
-    values_before: int
-    characters_before: int
-    height: int = 1
-    children: int = 0
-    key_lines: dict[str, int] = field(default_factory=dict)
-
-    def add(self, event: yaml.NodeEvent, line: int, height: int) -> None:
-        """Counts a child, and refuses a repeated key, of which PyYAML would silently keep the last."""
-        is_key = isinstance(self.start, yaml.MappingStartEvent) and self.children % 2 == 0
-        if is_key and isinstance(event, yaml.ScalarEvent):
-            if earlier := self.key_lines.get(event.value):
-                raise LineError(line, f"{event.value} is already set on line {earlier}")
-            self.key_lines[event.value] = line
-        self.children += 1
-        self.height = max(self.height, height + 1)
+_Size = tuple[int, int, int]
+"""A node's values, characters and levels, as they would be with aliases expanded."""
 
 
-def _check_events(events: Iterable[Any]) -> None:
-    """Bounds a document's depth and size as they would be with aliases expanded, before any is built."""
-    anchors: dict[str | None, tuple[int, int, int]] = {}  # the values, characters and height of each
-    parents: list[_Collection] = []
-    values = characters = 0
-    for event in events:
-        line = event.start_mark.line + 1
-        if isinstance(event, yaml.CollectionEndEvent):
-            ended = parents.pop()
-            size, length = values - ended.values_before, characters - ended.characters_before
-            anchors[ended.start.anchor] = size, length, ended.height
-            if parents:
-                parents[-1].height = max(parents[-1].height, ended.height + 1)
-        if not isinstance(event, yaml.NodeEvent):
-            continue
-        size, length, height = 1, 0, 0
-        if isinstance(event, yaml.AliasEvent):
-            if any(parent.start.anchor == event.anchor for parent in parents):
-                raise LineError(line, "an alias refers to something that contains it")
-            size, length, height = anchors.get(event.anchor, (1, 0, 0))
-        elif isinstance(event, yaml.ScalarEvent):
-            length = len(event.value)
-            anchors[event.anchor] = 1, length, 0
-        if parents:
-            parents[-1].add(event, line, height)
-        if isinstance(event, yaml.CollectionStartEvent):
-            parents.append(_Collection(event, values, characters))
-        values += size
-        characters += length
-        if values > limits.YAML_VALUES:
-            raise _too_much(line, f"{limits.YAML_VALUES} values")
-        if characters > limits.YAML_CHARACTERS:
-            raise _too_much(line, f"{limits.YAML_CHARACTERS} characters")
-        if len(parents) + height > limits.NESTING:
-            raise LineError(line, f"it is nested more than {limits.NESTING} levels deep")
+def _measure(start: Any, events: Iterator[Any], anchors: dict[str | None, _Size | None], depth: int) -> _Size:
+    """Reads the events of one node, and refuses it if it is too large or too deep, before anything is built.
+
+    It also refuses a repeated key, of which PyYAML would silently keep the last. `anchors` has None for a
+    node whose end has not been reached.
+    """
+    if isinstance(start, yaml.AliasEvent):
+        if (size := anchors.get(start.anchor, (1, 0, 0))) is None:
+            raise LineError(_line_of(start), "an alias refers to something that contains it")
+        return size
+    if isinstance(start, yaml.ScalarEvent):
+        size = _within_limits((1, len(start.value), 0), depth, start)
+    else:
+        anchors[start.anchor] = None
+        size, key_lines = _within_limits((1, 0, 1), depth, start), dict[str, int]()
+        for position, child in enumerate(events):
+            if isinstance(child, yaml.CollectionEndEvent):
+                break
+            is_key = isinstance(start, yaml.MappingStartEvent) and position % 2 == 0
+            if is_key and isinstance(child, yaml.ScalarEvent):
+                if earlier := key_lines.get(child.value):
+                    raise LineError(_line_of(child), f"{child.value} is already set on line {earlier}")
+                key_lines[child.value] = _line_of(child)
+            values, characters, levels = _measure(child, events, anchors, depth + 1)
+            size = _within_limits(
+                (size[0] + values, size[1] + characters, max(size[2], levels + 1)), depth, child
+            )
+    anchors[start.anchor] = size
+    return size
 
 
-def _too_much(line: int, amount: str) -> LineError:
-    return LineError(line, f"it holds more than {amount}, with aliases expanded")
+def _within_limits(size: _Size, depth: int, event: Any) -> _Size:
+    values, characters, levels = size
+    if values > limits.YAML_VALUES:
+        raise _too_much(event, f"{limits.YAML_VALUES} values")
+    if characters > limits.YAML_CHARACTERS:
+        raise _too_much(event, f"{limits.YAML_CHARACTERS} characters")
+    if depth + levels > limits.NESTING:
+        raise LineError(_line_of(event), f"it is nested more than {limits.NESTING} levels deep")
+    return size
+
+
+def _too_much(event: Any, amount: str) -> LineError:
+    return LineError(_line_of(event), f"it holds more than {amount}, with aliases expanded")
+
+
+def _line_of(event: Any) -> int:
+    return int(event.start_mark.line) + 1

@@ -27,9 +27,7 @@ class Fault(voluptuous.Invalid):
 
 
 class _UnknownKey(voluptuous.Invalid):
-    def __init__(self, known: list[str]) -> None:
-        super().__init__("unknown key")
-        self.known = known
+    """Its message is the suggestion of another key, if there is one."""
 
 
 def check(value: object, validator: Validator, where: str = "") -> Any:
@@ -41,7 +39,7 @@ def check(value: object, validator: Validator, where: str = "") -> Any:
         steps = "".join(f"[{step}]" if type(step) is int else f".{step}" for step in error.path)
         path = (where + steps).removeprefix(".") or "it"
         if isinstance(error, _UnknownKey):
-            problem = f"there is no key {quoted(path)}{did_you_mean(str(error.path[-1]), error.known)}"
+            problem = f"there is no key {quoted(path)}{error.msg}"
         elif isinstance(error, voluptuous.RequiredFieldInvalid):
             problem = f"{path} is missing or empty"
         else:
@@ -118,12 +116,15 @@ def list_of(item: Validator, most: int | None = None) -> Validator:
     return all_of(is_list, [item])
 
 
-def table(fields: Mapping[Any, Validator], *, allow_unknown: bool = False) -> Validator:
-    """Accepts a mapping with these keys. Each is optional, unless it is wrapped in voluptuous.Required."""
+def table(fields: Mapping[Any, Validator | type], *, allow_unknown: bool = False) -> Validator:
+    """Accepts a mapping with these keys. Each is optional, unless it is wrapped in voluptuous.Required.
+
+    A type in place of a validator checks and does not convert, so `object` accepts any value.
+    """
 
     def unknown_key(key: object) -> object:
         if not allow_unknown:
-            raise _UnknownKey([str(field) for field in fields])
+            raise _UnknownKey(did_you_mean(str(key), map(str, fields)))
         return key
 
     is_mapping = rule("a section of keys and values", lambda value: isinstance(value, dict))

@@ -95,6 +95,5 @@ def _document(parsed: Parsed) -> dict[str, Any]:
         if key in parsed.values:
             section, _, name = key.rpartition(".")
             place = document.setdefault(section, {}) if section else document
-            value = parsed.values[key]
-            place[name] = list(value) if isinstance(value, tuple) else value
+            place[name] = parsed.values[key]
     return document

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from voluptuous import Required
 
 from gpu_runtime.base.errors import Refusal, quoted, reason
-from gpu_runtime.config.validation import Fault, Validator, boolean, check, list_of, table, text
+from gpu_runtime.config.validation import Validator, boolean, check, list_of, table, text
 from gpu_runtime.kubernetes.common.names import DraNames
 from gpu_runtime.linux import files
 
@@ -202,15 +202,9 @@ def _encode(record: PreparedClaim) -> bytes:
     return json.dumps(document, indent=2).encode() + b"\n"
 
 
-def _having(**fields: Validator) -> Validator:
+def _having(**fields: Validator | type) -> Validator:
     """Accepts an object with all of these fields. A later release may add others."""
     return table({Required(key): validator for key, validator in fields.items()}, allow_unknown=True)
-
-
-def _known_version(document: Any) -> Any:
-    if _having(version=lambda version: version)(document)["version"] != _FORMAT:
-        raise Fault(f"has version {quoted(str(document['version']))}, and this release reads {_FORMAT}")
-    return document
 
 
 _RECORD = _having(
@@ -223,7 +217,10 @@ _RECORD = _having(
 
 def _decode(document: Any, uid: str) -> PreparedClaim:
     """Raises ValueError if it is not the record of that claim. A configuration is checked when it is used."""
-    document = check(check(document, _known_version), _RECORD)
+    version = check(document, _having(version=object))["version"]
+    if version != _FORMAT:
+        raise ValueError(f"it has version {quoted(str(version))}, and this release reads {_FORMAT}")
+    check(document, _RECORD)
     claim, devices = ClaimRef(*map(document["claim"].get, ClaimRef._fields)), document["devices"]
     if claim.uid != uid:
         raise ValueError("it describes another claim")

@@ -50,9 +50,7 @@ def _asking(what: str) -> Iterator[None]:
             cure, code = _CURES.get(status or 0, "See the API server's log."), "kubernetes.api-refused"
         elif isinstance(error, ConfigError):
             cure, code = _ROLE_CURE, "kubernetes.bad-kubeconfig"
-        elif isinstance(
-            error, (httpx2.HTTPError, OSError, ValueError)
-        ):  # the last: an answer that is no JSON
+        elif isinstance(error, (httpx2.HTTPError, OSError, ValueError)):  # ValueError: it is no JSON
             cure, code = "Check that the API server can be reached.", "kubernetes.api-unreachable"
         else:
             bug = as_refusal(error)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
 import grpc
 import structlog
@@ -52,45 +52,39 @@ class ClaimServicer:
         self, request: dra.NodePrepareResourcesRequest, context: grpc.ServicerContext
     ) -> dra.NodePrepareResourcesResponse:
         deadline = time.monotonic() + min(_ANSWER_SECONDS, context.time_remaining() or _ANSWER_SECONDS)
-        prepare, answers = partial(self._preparer.prepare, deadline=deadline), {}
+        response = dra.NodePrepareResourcesResponse()
         for claim in _references(request.claims):
-            results, error = self._attempt("prepare", claim, prepare)
-            devices = [
-                dra.Device(
-                    request_names=[result.main_request],
-                    pool_name=self._pool,
-                    device_name=result.device,
-                    cdi_device_ids=[self._names.cdi_id(claim.uid, result.device)],
-                )
-                for result in results
-            ]
-            answers[claim.uid] = dra.NodePrepareResourceResponse(devices=devices, error=error)
-        return dra.NodePrepareResourcesResponse(claims=answers)
+            with self._answering("prepare", claim, response.claims[claim.uid]):
+                for result in self._preparer.prepare(claim, deadline):
+                    response.claims[claim.uid].devices.add(
+                        request_names=[result.main_request],
+                        pool_name=self._pool,
+                        device_name=result.device,
+                        cdi_device_ids=[self._names.cdi_id(claim.uid, result.device)],
+                    )
+        return response
 
     def _unprepare(
         self, request: dra.NodeUnprepareResourcesRequest, _: grpc.ServicerContext
     ) -> dra.NodeUnprepareResourcesResponse:
-        answers = {}
+        response = dra.NodeUnprepareResourcesResponse()
         for claim in _references(request.claims):
-            _results, error = self._attempt("unprepare", claim, self._preparer.unprepare)
-            answers[claim.uid] = dra.NodeUnprepareResourceResponse(error=error)
-        return dra.NodeUnprepareResourcesResponse(claims=answers)
+            with self._answering("unprepare", claim, response.claims[claim.uid]):
+                self._preparer.unprepare(claim)
+        return response
 
-    def _attempt(
-        self, call: str, claim: ClaimRef, act: Callable[[ClaimRef], tuple[AllocationResult, ...] | None]
-    ) -> tuple[tuple[AllocationResult, ...], str]:
-        """Acts on one claim, and logs and counts the outcome. Gives its devices, and the error if it failed."""
+    @contextlib.contextmanager
+    def _answering(self, call: str, claim: ClaimRef, answer: Any) -> Iterator[None]:
+        """Puts a failure of the block into that claim's answer, and logs and counts the outcome."""
         log = structlog.get_logger().bind(claim=claim.label, uid=claim.uid)
         try:
-            results = act(claim) or ()
+            yield
         except Exception as error:
-            message = str(as_refusal(error))
-            log.warning("refusal" if isinstance(error, Refusal) else "error", call=call, message=message)
-            self.calls[call, "refused"] += 1
-            return (), message
-        log.info(f"{call}d", devices=[result.device for result in results])
-        self.calls[call, "done"] += 1
-        return results, ""
+            answer.error = str(as_refusal(error))
+            log.warning("refusal" if isinstance(error, Refusal) else "error", call=call, message=answer.error)
+        else:
+            log.info(f"{call}d", devices=[device.device_name for device in getattr(answer, "devices", ())])
+        self.calls[call, "refused" if answer.error else "done"] += 1
 
 
 def _references(claims: Iterable[dra.Claim]) -> list[ClaimRef]:

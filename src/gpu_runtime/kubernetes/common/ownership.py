@@ -56,7 +56,7 @@ class Ownership:
         try:
             fd = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                problems, withheld = self._lock(fd, list(wanted.values()))
+                withheld = self._lock(fd, list(wanted.values()))
             except BaseException:
                 os.close(fd)
                 raise
@@ -70,7 +70,7 @@ class Ownership:
         if self._fd is not None:
             os.close(self._fd)
         self._fd, self.withheld = fd, [gpu.uuid for gpu in withheld]
-        self.problem = "\n".join(problems)
+        self.problem = "\n".join(dict.fromkeys(withheld.values()))
         return wanted.keys() - self.withheld
 
     def has_lapsed(self) -> bool:
@@ -78,28 +78,24 @@ class Ownership:
         now = files.status_of(self._directory)
         return self._fd is not None and now is not None and not os.path.samestat(now, os.fstat(self._fd))
 
-    def _lock(self, fd: int, gpus: list[Gpu]) -> tuple[list[str], list[Gpu]]:
-        """Locks the GPUs that are free. Gives the reasons for leaving the others, and those GPUs."""
+    def _lock(self, fd: int, gpus: list[Gpu]) -> dict[Gpu, str]:
+        """Locks the GPUs that are free. Gives each of the others, with the reason for leaving it."""
         # Of two services that start at once, exactly one comes first.
         fcntl.flock(fd, fcntl.LOCK_EX)
-        problems, taken = [], []
+        withheld: dict[Gpu, str] = {}
         for other in OWNERS:
             if other != self._service and (theirs := [gpu for gpu in gpus if _is_locked(fd, gpu, other)]):
                 if self._fd is None:
                     raise self._overlap(other, theirs)
-                problems.append(str(self._overlap(other, theirs)))
-                taken += theirs
-        unlocked = [gpu for gpu in gpus if gpu not in taken]
-        in_use = self.find_in_use(unlocked)
-        problems += [
-            f"{_label(gpu)} is not offered yet: {use.cause}. {use.cure}" for gpu, use in in_use.items()
-        ]
+                withheld |= dict.fromkeys(theirs, str(self._overlap(other, theirs)))
         # One that is in use stays unlocked, so that the service which gave it out can come back to it.
-        for gpu in unlocked:
-            if gpu not in in_use:
+        for gpu, use in self.find_in_use([gpu for gpu in gpus if gpu not in withheld]).items():
+            withheld[gpu] = f"{_label(gpu)} is not offered yet: {use.cause}. {use.cure}"
+        for gpu in gpus:
+            if gpu not in withheld:
                 fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _byte_lock(fcntl.F_RDLCK, gpu, self._service))
         fcntl.flock(fd, fcntl.LOCK_UN)
-        return problems, [*taken, *in_use]
+        return withheld
 
     def _overlap(self, other: str, gpus: list[Gpu]) -> Overlap:
         ways = ", and ".join(f"{OWNERS[service]} for {service}" for service in (other, self._service))

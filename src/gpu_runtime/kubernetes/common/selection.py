@@ -51,10 +51,7 @@ def select_gpus(
     selected = []
     for gpu in gpus:
         instances = tuple(mig for mig in gpu.mig_devices if allowed(Accelerator(gpu, mig)))
-        if (
-            gpu.uuid
-            and gpu.name not in _DISPLAY_ADAPTERS
-            and (instances if gpu.mig_devices else allowed(Accelerator(gpu)))
-        ):
+        is_chosen = bool(instances) if gpu.mig_devices else allowed(Accelerator(gpu))
+        if is_chosen and gpu.uuid and gpu.name not in _DISPLAY_ADAPTERS:
             selected.append(gpu._replace(mig_devices=instances))
     return tuple(selected)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from itertools import zip_longest
 
 import structlog
 
@@ -84,25 +85,23 @@ class Publisher:
             return
 
         # The scheduler takes only a pool's highest generation, and waits until it has all of its slices.
-        owner = {"apiVersion": "v1", "kind": "Node", "name": self._cluster.node_name, "controller": True}
+        node = self._cluster.node_name
+        owner = {"apiVersion": "v1", "kind": "Node", "name": node, "controller": True}
         owned = {"ownerReferences": [owner | {"uid": self._cluster.node_uid()}]}
         self._generation = max(self._generation, newest) + 1
-        specs, stored = self._specs(devices, self._generation), []
+        specs = self._specs(devices, self._generation)
+        unnamed = {"generateName": f"{node[:40].rstrip('.-')}-{self._cluster.driver}-"}
         # A slice cannot move to another pool.
-        spare = [
-            document for document in existing if document["spec"]["pool"]["name"] == self._cluster.node_name
+        spare = [document["metadata"] for document in existing if document["spec"]["pool"]["name"] == node]
+        reused = spare[: len(specs)]
+        stored = [
+            self._cluster.save_slice({"metadata": metadata | owned, "spec": spec})["spec"]
+            for spec, metadata in zip_longest(specs, reused, fillvalue=unnamed)
         ]
-        for spec in specs:
-            metadata = {
-                "generateName": f"{self._cluster.node_name[:40].rstrip('.-')}-{self._cluster.driver}-"
-            }
-            if spare:
-                existing.remove(spare[0])
-                metadata = spare.pop(0)["metadata"]
-            stored.append(self._cluster.save_slice({"metadata": metadata | owned, "spec": spec})["spec"])
         self._stored = specs, stored
         for document in existing:
-            self._cluster.delete_slice(document["metadata"]["name"])
+            if document["metadata"] not in reused:
+                self._cluster.delete_slice(document["metadata"]["name"])
         self.publications += 1
         structlog.get_logger().info(
             "published", devices=len(devices), slices=len(specs), generation=self._generation
@@ -113,15 +112,8 @@ class Publisher:
         node = self._cluster.node_name
         parts = [devices[at : at + MOST_DEVICES] for at in range(0, len(devices) or 1, MOST_DEVICES)]
         pool = {"name": node, "generation": generation, "resourceSliceCount": len(parts)}
-        return [
-            {
-                "driver": self._cluster.driver,
-                "nodeName": node,
-                "pool": pool,
-                **({"devices": part} if part else {}),
-            }
-            for part in parts
-        ]
+        spec = {"driver": self._cluster.driver, "nodeName": node, "pool": pool}
+        return [spec | {"devices": part} if part else spec for part in parts]
 
 
 def _backoff(failures: int) -> float:

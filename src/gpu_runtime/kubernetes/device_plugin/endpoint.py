@@ -10,6 +10,7 @@ import structlog
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.kubernetes.common.sockets import ServedSocket
+from gpu_runtime.kubernetes.device_plugin.config import Config
 from gpu_runtime.kubernetes.device_plugin.servicer import PLUGIN_OPTIONS, Servicer
 from gpu_runtime.linux import files
 from gpu_runtime.rpc import client
@@ -24,13 +25,15 @@ _FIRST_CALL_SECONDS = 10
 class Endpoint:
     """The socket of one resource. The kubelet never dials again by itself, so the plugin has to notice each loss."""
 
-    def __init__(self, servicer: Servicer, directory: str, kubelet_socket: str) -> None:
-        """With an empty `kubelet_socket` it serves, and does not register."""
-        self.servicer, self._kubelet_socket = servicer, kubelet_socket
+    def __init__(self, servicer: Servicer, config: Config) -> None:
+        """With an empty `config.kubelet_socket` it serves, and does not register."""
+        self.servicer = servicer
+        usual_socket = os.path.join(config.plugin_dir, "kubelet.sock")
+        self._kubelet_socket = usual_socket if config.kubelet_socket is None else config.kubelet_socket
         self.problem = f"{servicer.resource} is not registered yet."
         self.registrations = 0
         self._socket = ServedSocket(
-            os.path.join(directory, f"nvidia-{servicer.resource.partition('/')[2]}.sock"),
+            os.path.join(config.plugin_dir, f"nvidia-{servicer.resource.partition('/')[2]}.sock"),
             f"{_VERSION}.DevicePlugin",
             servicer.methods,
             "Run as root, with the kubelet's directory in --plugin-dir.",

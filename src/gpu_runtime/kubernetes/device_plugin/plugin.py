@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -144,17 +143,11 @@ class DevicePlugin(Service):
         if self.ownership.problem:
             self._offer_warnings.append(self.ownership.problem)
             self._retry_at = time.monotonic() + _RETRY_SECONDS
-        return {
-            name: ours
+        ours = {
+            name: {key: device for key, device in devices.items() if device.gpu.uuid in owned}
             for name, devices in resources.items()
-            if (
-                ours := {
-                    device_id: accelerator
-                    for device_id, accelerator in devices.items()
-                    if accelerator.gpu.uuid in owned
-                }
-            )
         }
+        return {name: devices for name, devices in ours.items() if devices}
 
     def _serve_offers(self) -> None:
         # What is taken away goes first, so that no device is ever on offer under two names.
@@ -162,7 +155,8 @@ class DevicePlugin(Service):
             self._endpoints[name].withdraw()
             structlog.get_logger().info("withdrawn", resource=name)
         self._endpoints = {
-            name: self._endpoints.get(name) or self._new_endpoint(name) for name in self._offers
+            name: self._endpoints.get(name) or Endpoint(Servicer(name, offer), self._config)
+            for name, offer in self._offers.items()
         }
         for name, offer in self._offers.items():
             unhealthy = frozenset(
@@ -172,11 +166,6 @@ class DevicePlugin(Service):
         for endpoint in self._endpoints.values():
             endpoint.keep_registered()
             self.note_progress()
-
-    def _new_endpoint(self, name: str) -> Endpoint:
-        directory, kubelet = self._config.plugin_dir, self._config.kubelet_socket
-        kubelet = os.path.join(directory, "kubelet.sock") if kubelet is None else kubelet
-        return Endpoint(Servicer(name, self._offers[name]), directory, kubelet)
 
     def _fault_of(self, accelerator: Accelerator) -> Fault | None:
         return Fault("the driver is not usable") if self._driver_gone else self.faults.fault_of(*accelerator)

@@ -89,31 +89,27 @@ def _last_that_applies(
     return winner
 
 
-def _anything(value: object) -> object:
-    return value
-
-
-def _section(fields: Mapping[str, Validator]) -> Validator:
+def _section(fields: Mapping[str, Any]) -> Validator:
     """Accepts an object with no other keys than these, or null, which is as good as an empty one."""
     validator = table(fields)
     return lambda value: validator({} if value is None else value)
 
 
-_TYPE = {
+_TYPE: dict[Any, Any] = {
     Required("apiVersion"): one_of("resource.nvidia.com/v1beta1"),
     Required("kind"): one_of(_GPU_KIND, _MIG_KIND),
 }
-_MIG_SHARING = {"strategy": _anything, "mpsConfig": _anything}
+_MIG_SHARING: dict[str, Any] = {"strategy": object, "mpsConfig": object}
 _SHARING = {
     _MIG_KIND: _section(_MIG_SHARING),
-    _GPU_KIND: _section(_MIG_SHARING | {"timeSlicingConfig": _section({"interval": _anything})}),
+    _GPU_KIND: _section(_MIG_SHARING | {"timeSlicingConfig": _section({"interval": object})}),
 }
 
 
 def _read_parameters(value: object) -> Parameters:
     """Checks an entry's outermost keys. Its type comes first, since another type explains any unknown key."""
     typed = _checked(value, table(_TYPE, allow_unknown=True), "parameters")
-    return _checked(typed, table({**_TYPE, "sharing": _anything}), "parameters")
+    return _checked(typed, table(_TYPE | {"sharing": object}), "parameters")
 
 
 def _check_sharing(parameters: object) -> Strategy:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.validation import matching
@@ -30,6 +29,11 @@ class Config(ServiceConfig):
     hook_path: str = ""
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.node_name:
+            cure = "Give --node-name, or set NODE_NAME."
+            raise Refusal("the node's name is not known", cure=cure, code="command.no-node-name")
 
     @property
     def watch_options(self) -> WatchOptions:
@@ -63,14 +67,3 @@ OPTIONS = (
     *COMMON_OPTIONS,
 )
 # fmt: on
-
-
-def make_config(fields: dict[str, Any]) -> Config:
-    """Makes the settings from what `read_options` gave, and refuses to go without the node's name."""
-    if "node_name" not in fields:
-        raise Refusal(
-            "the node's name is not known",
-            cure="Give --node-name, or set NODE_NAME.",
-            code="command.no-node-name",
-        )
-    return Config(**fields)
