@@ -13,6 +13,7 @@ import pytest
 import tomlkit
 import yaml
 
+from gpu_runtime.linux.ldcache import read_entries
 from gpu_runtime.linux.machine import TRIPLET_32
 from tests.harness import REPOSITORY
 from tests.harness.bundles import bind_mount
@@ -545,6 +546,59 @@ class TestCdiHooks:
         ).start()
 
         assert ("/compat/" in container.dlopen("libcuda.so.1").path) == used
+
+    @pytest.mark.parametrize("has_links", [False, True])
+    def test_a_volumes_compat_libraries_get_no_links_and_are_used_only_with_their_own(
+        self, with_hooks, workdir, node, has_links
+    ):
+        library = compile_library(workdir / "volume/compat/libcuda.so.570.86.10", "libcuda.so.1")
+        for name in ("libcuda.so", "libcuda.so.1") if has_links else ():
+            library.with_name(name).symlink_to(library.name)
+        before = set(library.parent.iterdir())
+
+        container = with_hooks(
+            f"nvidia-cdi-hook enable-cuda-compat --host-driver-version={node.driver_version}",
+            UPDATE_LDCACHE,
+            mounts=[bind_mount(workdir / "volume", "/usr/local/cuda")],
+        ).start()
+
+        assert set(library.parent.iterdir()) == before
+        assert ("/compat/" in container.dlopen("libcuda.so.1").path) == has_links
+
+    def test_update_ldcache_makes_no_link_in_a_volume_that_the_image_lists(self, with_hooks, image, workdir):
+        own = copy_image(image, workdir / "own")
+        (own / "etc/ld.so.conf.d/data.conf").write_text("/data\n")
+        library = compile_library(workdir / "volume/libfoo.so.1.2", "libfoo.so.1")
+
+        with_hooks(UPDATE_LDCACHE, image=own, mounts=[bind_mount(library.parent, "/data")]).start()
+
+        assert list(library.parent.iterdir()) == [library]
+
+    def test_update_ldcache_merges_on_a_host_with_no_ldconfig(self, bin_dir, launcher, image, workdir, node):
+        launcher.configure({"linker-cache": "ldconfig"})
+        rootfs = copy_image(image, workdir / "rootfs")
+        (rootfs / "etc/ld.so.conf.d/opt.conf").write_text("/opt/lib\n")
+        add_driver_library(rootfs, "/opt/lib/liblisted.so.1", "liblisted.so.1", "own")
+        update_linker_cache(rootfs)
+        add_driver_library(rootfs, "/opt/lib/libunlisted.so.1", "libunlisted.so.1", "own")
+        library = next(node.driver_root.glob(f"usr/lib/*/libcuda.so.{node.driver_version}"))
+        state = json.dumps({"bundle": str(workdir), "root": "rootfs"})
+        script = f"""
+            for path in /sbin/ldconfig* /usr/sbin/ldconfig* /usr/bin/ldconfig*; do
+                if [ -f $path ]; then mount --bind /dev/null $path; fi
+            done
+            mkdir rootfs/opt/driver; touch rootfs/opt/driver/{library.name}
+            mount --bind {library} rootfs/opt/driver/{library.name}
+            echo '{state}' | {bin_dir}/{UPDATE_LDCACHE}
+        """
+
+        result = Caller().run("unshare", "--mount", "sh", "-ec", script, cwd=workdir)
+
+        assert (result.returncode, result.stderr) == (0, "")
+        paths = {entry.path for entry in read_entries((rootfs / "etc/ld.so.cache").read_bytes())}
+        assert {"/opt/driver/libcuda.so.1", "/opt/lib/liblisted.so.1"} <= paths
+        assert "/opt/lib/libunlisted.so.1" not in paths
+        assert os.readlink(rootfs / "opt/driver/libcuda.so.1") == library.name
 
     def test_links_stay_inside_the_rootfs(self, with_hooks, image, workdir):
         hostile = copy_image(image, workdir / "hostile")

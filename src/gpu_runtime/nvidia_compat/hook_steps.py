@@ -40,12 +40,14 @@ def enable_compat(root: Root, driver_version: str, settings: Settings) -> None:
     minors = _minors(root)
     models = [gpu.model for gpu in procfs.list_gpus(settings.host_root) if gpu.minor in minors]
     if compat and compat_wins(compat, driver_version, on_consumer_gpu=any(map(is_consumer_model, models))):
-        root.write(_COMPAT_DROP_IN, f"{COMPAT_DIR}\n".encode())
-        for name, target in compat.missing_links:
-            with contextlib.suppress(OSError):  # in a volume, which is not ours to change
-                root.link(f"{COMPAT_DIR}/{name}", target)
-    else:
-        root.discard(_COMPAT_DROP_IN)
+        with root.directory(COMPAT_DIR) as directory:
+            # A volume is not ours to change, and without their links its libraries would not load.
+            if not (compat.missing_links and root.is_guarded_volume(directory.fd)):
+                root.write(_COMPAT_DROP_IN, f"{COMPAT_DIR}\n".encode())
+                for name, target in compat.missing_links:
+                    directory.link(name, target)
+                return
+    root.discard(_COMPAT_DROP_IN)
 
 
 def update_cache(root: Root, folders: list[str], settings: Settings) -> None:

@@ -79,7 +79,9 @@ def cache_mounted_driver(root: Root, search_dirs: list[str], image: Image, setti
     driver = _Driver(tuple(search_dirs), names, files, DriverDirectory("/proc", (), ()))
     # The spec leaves the driver's SONAME links to ldconfig, which may not run.
     make_soname_links(root, image, ldcache.merge_entries(ldcache.EMPTY, _entries(root, driver)))
-    can_merge = not library_volumes(root, image._replace(volumes=volumes))
+    # From here on it is the image that names directories, and a volume among those must not be written to.
+    image = image._replace(volumes=volumes)
+    can_merge = not library_volumes(root, image)
     with Ldconfig(early=False) as ldconfig:
         _write_cache(root, driver, image, settings, ldconfig, {}, can_merge=can_merge)
 
