@@ -1,21 +1,20 @@
 """Builds a simulated node in a directory."""
 
-import json
 import os
 import re
 import stat
-from collections.abc import Collection
 from pathlib import Path
+
+import yaml
 
 from gpu_runtime.simulator import device_nodes, files, modules, nvml_state, sysfs, versions
 from gpu_runtime.simulator.compiler import MACHINE
-from gpu_runtime.simulator.errors import SimulatorError
-from gpu_runtime.simulator.install import install_package
+from gpu_runtime.simulator.errors import SimulatorError, check_choice
 from gpu_runtime.simulator.layouts import LAYOUTS
 from gpu_runtime.simulator.node import CONFIG_FILE, SimulatedNode
 from gpu_runtime.simulator.package import Package
 from gpu_runtime.simulator.profiles import MAX_GPUS, PROFILES, make_gpus
-from gpu_runtime.simulator.state import PRIVATE_DIR, State, save_state
+from gpu_runtime.simulator.state import PRIVATE_DIR, State
 
 _LOG_FILE = "gpu-runtime.log"
 # All that a rebuild removes. The marker goes last, so that an interrupted removal can be run again.
@@ -36,22 +35,20 @@ def build_node(
 ) -> SimulatedNode:
     """Builds a node in `directory`, which must be absent, empty, or an earlier simulated node."""
     root = Path(directory).resolve()
-    _check_choice("profile", profile, PROFILES)
-    _check_choice("layout", layout, LAYOUTS)
+    check_choice("profile", profile, PROFILES)
+    check_choice("layout", layout, LAYOUTS)
     _check_hardware(gpu_count, compat32)
     versions.check_driver_version(driver_version)
     try:
         _check_directory(root)
+        gpus = make_gpus(profile, gpu_count)
+        state = State(root, profile, layout, compat32, driver_version, gpus, modules.choose_majors())
         # Compiled before anything is touched, so that a missing compiler does not cost an earlier node.
-        package = Package(root, LAYOUTS[layout], driver_version, compat32)
-        modprobe = modules.compile_modprobe()
-        state = State(
-            profile, layout, compat32, driver_version, make_gpus(profile, gpu_count), modules.choose_majors()
-        )
+        package, modprobe = Package(state, driver_version), modules.compile_modprobe()
         created = [path for path in (root, *root.parents) if not path.exists()]
         try:
             _clear(root)
-            return _populate(root, state, package, modprobe)
+            return _populate(state, package, modprobe)
         except BaseException:
             _clear(root)
             for path in filter(Path.exists, created):
@@ -64,26 +61,25 @@ def build_node(
         ) from error
 
 
-def _populate(root: Path, state: State, package: Package, modprobe: bytes) -> SimulatedNode:
+def _populate(state: State, package: Package, modprobe: bytes) -> SimulatedNode:
     """Writes the whole tree, and then loads the driver as a boot would."""
-    driver_root = root / LAYOUTS[state.layout].driver_root
+    root, driver_root = state.root, state.driver_root
     # Anyone may add to the count, so that it includes callers without privilege.
     files.write_file(root / nvml_state.INIT_COUNT_FILE, b"", 0o666)
-    state.has_device_nodes = device_nodes.can_make_nodes(root, state.majors["nvidia"])
-    nvml_state.publish(root, state)
+    state.has_device_nodes = device_nodes.can_make_nodes(state)
+    nvml_state.publish(state)
 
     files.write_file(root / "proc/sys/kernel/osrelease", f"{modules.KERNEL_RELEASE}\n")
     files.make_directory(root / "proc/driver")
-    sysfs.add_pci_devices(root, state)
+    sysfs.add_pci_devices(state)
     files.make_directory(driver_root / "dev")
     files.write_symlink(driver_root / "lib", "usr/lib")
     files.write_symlink(driver_root / "var/run", "../run")
     files.write_file(driver_root / "sbin/modprobe", modprobe, 0o755)
     _make_socket(driver_root / "run/nvidia-persistenced/socket")
-    install_package(root, state, package, keep_old=False)
-    modules.install_modules(root, state)
-    _write_config(root, driver_root)
-    save_state(root, state)
+    package.install(keep_old=False)
+    _write_config(state)
+    state.save()
 
     node = SimulatedNode(root)
     node.load_driver(state.driver_version)
@@ -97,26 +93,19 @@ def _make_socket(path: Path) -> None:
     path.chmod(0o777)
 
 
-def _write_config(root: Path, driver_root: Path) -> None:
+def _write_config(state: State) -> None:
     """Writes the configuration that points the product at this node."""
-    paths = {
-        "driver-root": driver_root,
-        "dev-root": driver_root,
-        "host-root": root,
-        "state-dir": root / "run/gpu-runtime",
-        "log-file": root / _LOG_FILE,
+    config = {
+        "version": 1,
+        "driver-root": str(state.driver_root),
+        "dev-root": str(state.driver_root),
+        "host-root": str(state.root),
+        "state-dir": str(state.root / "run/gpu-runtime"),
+        "log-file": str(state.root / _LOG_FILE),
     }
-    lines = ["version: 1", *(f"{key}: {_yaml_string(str(path))}" for key, path in paths.items())]
-    files.write_file(root / CONFIG_FILE, os.fsencode("\n".join(lines) + "\n"))
-
-
-def _yaml_string(text: str) -> str:
-    return text if re.fullmatch(r"[\w/.+-]+", text) else json.dumps(text, ensure_ascii=False)
-
-
-def _check_choice(kind: str, name: str, choices: Collection[str]) -> None:
-    if name not in choices:
-        raise SimulatorError(f"there is no {kind} {name!r}. Choose from: {', '.join(choices)}.")
+    files.write_file(
+        state.root / CONFIG_FILE, yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=4096)
+    )
 
 
 def _check_hardware(gpu_count: int | None, compat32: bool) -> None:

@@ -4,7 +4,6 @@ import os
 import stat
 import string
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from gpu_runtime.simulator import files
@@ -32,11 +31,11 @@ class DeviceNode(NamedTuple):
     link: str | None = None
 
 
-def can_make_nodes(root: Path, major: int) -> bool:
+def can_make_nodes(state: State) -> bool:
     """Whether we may make device nodes here. It tries one, since root in a user namespace is refused too."""
-    trial = root / PRIVATE_DIR / "trial-node"
+    trial = state.root / PRIVATE_DIR / "trial-node"
     try:
-        os.mknod(trial, stat.S_IFCHR, os.makedev(major, 0))
+        os.mknod(trial, stat.S_IFCHR, os.makedev(state.majors["nvidia"], 0))
         os.chown(trial, -1, _VIDEO_GROUP)
     except OSError:
         return False
@@ -79,11 +78,11 @@ def mig_nodes(gpu: Gpu) -> list[DeviceNode]:
     return [_cap_node(minor, INSTANCE_CAPABILITY_MODE) for minor in minors]
 
 
-def create_nodes(root: Path, state: State, nodes: Iterable[DeviceNode]) -> None:
+def create_nodes(state: State, nodes: Iterable[DeviceNode]) -> None:
     """Makes the nodes and their links, unless this simulated node was built without the privilege."""
     if not state.has_device_nodes:
         return
-    dev = _dev_directory(root, state)
+    dev = state.driver_root / "dev"
     for node in nodes:
         path = dev / node.path
         files.make_directory(path.parent)
@@ -95,8 +94,8 @@ def create_nodes(root: Path, state: State, nodes: Iterable[DeviceNode]) -> None:
             files.write_symlink(dev / node.link, f"../{path.name}")
 
 
-def remove_nodes(root: Path, state: State, nodes: Iterable[DeviceNode]) -> None:
-    dev = _dev_directory(root, state)
+def remove_nodes(state: State, nodes: Iterable[DeviceNode]) -> None:
+    dev = state.driver_root / "dev"
     for node in nodes:
         files.remove(dev / node.path)
         if node.link:
@@ -105,7 +104,3 @@ def remove_nodes(root: Path, state: State, nodes: Iterable[DeviceNode]) -> None:
 
 def _cap_node(minor: int, mode: int) -> DeviceNode:
     return DeviceNode(f"nvidia-caps/nvidia-cap{minor}", "nvidia-caps", minor, mode)
-
-
-def _dev_directory(root: Path, state: State) -> Path:
-    return root / LAYOUTS[state.layout].driver_root / "dev"

@@ -5,6 +5,8 @@ Paths are relative to the driver root, and may hold `{triplet}`, `{version}`, `{
 
 from typing import NamedTuple
 
+STANDARD_FIRMWARE = "usr/lib/firmware"
+
 
 class Layout(NamedTuple):
     """The directories and the oddities of one way of packaging the driver."""
@@ -15,7 +17,7 @@ class Layout(NamedTuple):
     programs: str = "usr/bin"
     data: str = "usr/share"
     etc: str = "etc"
-    firmware: str = "usr/lib/firmware"
+    firmware: str = STANDARD_FIRMWARE
     xorg_drivers: str = "{libraries}/xorg/modules/drivers"
     xorg_extensions: str = "{libraries}/xorg/modules/extensions"
     vulkan_icd: str = "nvidia_icd.json"
@@ -35,10 +37,6 @@ class Layout(NamedTuple):
     # Each file below the second directory gets an absolute link below the first.
     link_farms: tuple[tuple[str, str], ...] = ()
     links: tuple[tuple[str, str], ...] = ()
-
-    @property
-    def has_standard_firmware(self) -> bool:
-        return self.firmware == "usr/lib/firmware"
 
 
 def _self_contained(description: str, prefix: str) -> Layout:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpu_runtime.simulator.errors import SimulatorError
+from gpu_runtime.simulator.errors import SimulatorError, check_choice
 from gpu_runtime.simulator.state import Gpu, MigDevice
 
 GPU_INSTANCES_PER_GPU = 15
@@ -71,8 +71,7 @@ def partition(gpu: Gpu, profiles: Sequence[str] | None, generation: int) -> Gpu:
 def _place(names: Sequence[str]) -> list[int]:
     """Chooses the first memory slice of each instance, or refuses a set that does not fit."""
     for name in names:
-        if name not in MIG_PROFILES:
-            raise SimulatorError(f"there is no MIG profile {name!r}. Choose from: {', '.join(MIG_PROFILES)}.")
+        check_choice("MIG profile", name, MIG_PROFILES)
     profiles = [MIG_PROFILES[name] for name in names]
     enough_compute = sum(profile.compute_slices for profile in profiles) <= COMPUTE_SLICES
     starts = _search(profiles, frozenset()) if enough_compute else None

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from gpu_runtime.simulator import files
 from gpu_runtime.simulator.compiler import compile_static_program
-from gpu_runtime.simulator.layouts import LAYOUTS
 from gpu_runtime.simulator.state import State
 
 KERNEL_RELEASE = "6.8.0-simulated"
@@ -55,16 +54,15 @@ def compile_modprobe() -> bytes:
     return compile_static_program("modprobe.c", f'-DKERNEL_RELEASE="{KERNEL_RELEASE}"')
 
 
-def module_file(root: Path, state: State, module: str) -> Path:
-    driver_root = root / LAYOUTS[state.layout].driver_root
-    return driver_root / f"usr/lib/modules/{KERNEL_RELEASE}/updates/{module}.ko"
+def module_file(state: State, module: str) -> Path:
+    return state.driver_root / f"usr/lib/modules/{KERNEL_RELEASE}/updates/{module}.ko"
 
 
-def install_modules(root: Path, state: State) -> None:
+def install_modules(state: State) -> None:
     """Writes each module's file. It holds what modprobe adds: a line of /proc/modules, then those of /proc/devices."""
     for module, names in MODULES.items():
         lines = [_module_line(module), *(_device_line(state, name) for name in names)]
-        files.write_file(module_file(root, state, module), _text(lines))
+        files.write_file(module_file(state, module), _text(lines))
 
 
 def loaded_modules(root: Path) -> list[str]:
@@ -73,7 +71,7 @@ def loaded_modules(root: Path) -> list[str]:
     return [line.split()[0].replace("_", "-") for line in lines]
 
 
-def set_loaded_modules(root: Path, state: State, modules: Collection[str]) -> None:
+def set_loaded_modules(state: State, modules: Collection[str]) -> None:
     """Rewrites /proc/devices and /proc/modules so that they show exactly these modules."""
     names = ["drm", *(name for module in modules for name in MODULES[module])]
     devices = sorted([*_OTHER_DEVICES, *(_device_line(state, name) for name in names)])
@@ -82,9 +80,9 @@ def set_loaded_modules(root: Path, state: State, modules: Collection[str]) -> No
         "proc/modules": _text([_module_line(module) for module in modules]),
     }
     for path, content in contents.items():
-        files.write_file(root / path, content)
+        files.write_file(state.root / path, content)
         # modprobe runs chrooted into the driver root, and must reach the host's copy from there.
-        files.write_hard_link(root / LAYOUTS[state.layout].driver_root / path, root / path)
+        files.write_hard_link(state.driver_root / path, state.root / path)
 
 
 def _module_line(module: str) -> str:

@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import get_args
 
 from gpu_runtime.simulator import device_nodes, mig, modules, nvml_state, procfs, sysfs, versions
-from gpu_runtime.simulator.errors import SimulatorError
-from gpu_runtime.simulator.install import install_package
-from gpu_runtime.simulator.layouts import LAYOUTS
+from gpu_runtime.simulator.errors import SimulatorError, check_choice
 from gpu_runtime.simulator.package import Package
 from gpu_runtime.simulator.profiles import PROFILES
-from gpu_runtime.simulator.state import PRIVATE_DIR, Fault, Gpu, State, load_state, save_state
+from gpu_runtime.simulator.state import PRIVATE_DIR, Fault, Gpu, State, load_state
 
 CONFIG_FILE = "config.yaml"
 
@@ -44,7 +42,7 @@ class SimulatedNode:
     @property
     def driver_root(self) -> Path:
         """The prefix of the driver's files, and of /dev."""
-        return self.root / LAYOUTS[load_state(self.root).layout].driver_root
+        return load_state(self.root).driver_root
 
     @property
     def driver_version(self) -> str:
@@ -82,14 +80,14 @@ class SimulatedNode:
             new = state.gpus[gpu_index] = mig.partition(old, profiles, state.mig_generation)
             if state.driver_loaded:
                 procfs.write_mig_capabilities(self.root, new)
-                device_nodes.remove_nodes(self.root, state, device_nodes.mig_nodes(old))
+                device_nodes.remove_nodes(state, device_nodes.mig_nodes(old))
                 if create_nodes:
-                    device_nodes.create_nodes(self.root, state, device_nodes.mig_nodes(new))
+                    device_nodes.create_nodes(state, device_nodes.mig_nodes(new))
 
     def set_fault(self, gpu_index: int | None, fault: Fault | None) -> None:
         """Makes NVML's calls on one GPU, or with None nvmlInit itself, fail. Clearing a hang ends it."""
-        if fault is not None and fault not in get_args(Fault):
-            raise SimulatorError(f"there is no fault {fault!r}. Choose from: {', '.join(get_args(Fault))}.")
+        if fault is not None:
+            check_choice("fault", fault, get_args(Fault))
         with self._changing() as state:
             if gpu_index is None:
                 state.init_fault = fault
@@ -117,9 +115,7 @@ class SimulatedNode:
         """Changes the files on disk, and leaves the loaded module alone."""
         versions.check_driver_version(version)
         with self._changing() as state:
-            package = Package(self.root, LAYOUTS[state.layout], version, state.compat32)
-            install_package(self.root, state, package, keep_old)
-            modules.install_modules(self.root, state)
+            Package(state, version).install(keep_old=keep_old)
 
     def load_driver(self, version: str | None, *, new_majors: bool = False) -> None:
         """Unloads every module and removes the nodes; then, given a version, loads and creates them all.
@@ -130,18 +126,18 @@ class SimulatedNode:
             versions.check_driver_version(version)
         with self._changing() as state:
             procfs.remove_driver(self.root)
-            sysfs.remove_driver(self.root, state)
-            device_nodes.remove_nodes(self.root, state, device_nodes.all_nodes(state))
+            sysfs.remove_driver(state)
+            device_nodes.remove_nodes(state, device_nodes.all_nodes(state))
             if new_majors:
                 state.majors = modules.choose_majors(avoid=state.majors.values())
-                modules.install_modules(self.root, state)
+                modules.install_modules(state)
             state.driver_loaded = version is not None
-            modules.set_loaded_modules(self.root, state, modules.MODULES if state.driver_loaded else ())
+            modules.set_loaded_modules(state, modules.MODULES if state.driver_loaded else ())
             if version is not None:
                 state.driver_version = version
-                procfs.add_driver(self.root, state)
-                sysfs.add_driver(self.root, state)
-                device_nodes.create_nodes(self.root, state, device_nodes.all_nodes(state))
+                procfs.add_driver(state)
+                sysfs.add_driver(state)
+                device_nodes.create_nodes(state, device_nodes.all_nodes(state))
 
     def unload_module(self, module: str, *, uninstall: bool = False) -> None:
         """Leaves the module unloaded and without nodes, as after boot. With `uninstall`, modprobe fails."""
@@ -152,10 +148,10 @@ class SimulatedNode:
             )
         with self._changing() as state:
             remaining = [name for name in modules.loaded_modules(self.root) if name != module]
-            modules.set_loaded_modules(self.root, state, remaining)
-            device_nodes.remove_nodes(self.root, state, device_nodes.control_nodes(state, module))
+            modules.set_loaded_modules(state, remaining)
+            device_nodes.remove_nodes(state, device_nodes.control_nodes(state, module))
             if uninstall:
-                modules.module_file(self.root, state, module).unlink(missing_ok=True)
+                modules.module_file(state, module).unlink(missing_ok=True)
 
     @contextmanager
     def _changing(self) -> Iterator[State]:
@@ -165,8 +161,8 @@ class SimulatedNode:
             fcntl.flock(lock, fcntl.LOCK_EX)
             state = load_state(self.root)
             yield state
-            nvml_state.publish(self.root, state)
-            save_state(self.root, state)
+            nvml_state.publish(state)
+            state.save()
         finally:
             os.close(lock)
 

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import struct
-from pathlib import Path
 
 from gpu_runtime.simulator.mig import MIG_PROFILES, MigProfile
 from gpu_runtime.simulator.profiles import MAX_GPUS, PROFILES, Model
@@ -27,10 +26,10 @@ _BRANDS = {"GeForce": 5, "Nvidia": 14}
 _ARCHITECTURES = {"Ampere": 7, "Hopper": 9}
 
 
-def publish(root: Path, state: State) -> None:
+def publish(state: State) -> None:
     """Shows the state to NVML. The file is rewritten in place, since containers have it mounted as firmware."""
     content = _encode(state)
-    with open(os.open(root / NVML_STATE_FILE, os.O_WRONLY | os.O_CREAT), "wb") as file:
+    with open(os.open(state.root / NVML_STATE_FILE, os.O_WRONLY | os.O_CREAT), "wb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         os.fchmod(file.fileno(), 0o644)
         file.write(content)

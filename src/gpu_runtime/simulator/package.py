@@ -1,12 +1,13 @@
-"""One version of the driver, arranged for one layout: every file and link, not yet on disk."""
+"""One version of the driver, arranged for one layout: every file and link, and how they get onto the disk."""
 
+import contextlib
 import hashlib
 import os
 from pathlib import Path
 from posixpath import basename, dirname, join
 from typing import NamedTuple
 
-from gpu_runtime.simulator import catalogue, elf, versions
+from gpu_runtime.simulator import catalogue, elf, files, modules, versions
 from gpu_runtime.simulator.catalogue import LIBRARIES, Library
 from gpu_runtime.simulator.compiler import (
     MACHINE,
@@ -14,9 +15,10 @@ from gpu_runtime.simulator.compiler import (
     compile_library,
     compile_static_program,
 )
-from gpu_runtime.simulator.layouts import Layout
+from gpu_runtime.simulator.layouts import LAYOUTS, STANDARD_FIRMWARE
 from gpu_runtime.simulator.linker_cache import linker_cache
 from gpu_runtime.simulator.nvml_state import INIT_COUNT_FILE, NVML_STATE_FILE
+from gpu_runtime.simulator.state import State
 
 _STUB_FLAGS = {"libcuda": ("-DCUDA",), "libnvidia-tls": ("-DABI_NOTE=2,3,99",)}
 
@@ -37,22 +39,50 @@ class HardLink(NamedTuple):
 class Package:
     """A compiled driver. `entries` maps paths below the driver root to what belongs there."""
 
-    def __init__(self, root: Path, layout: Layout, version: str, compat32: bool) -> None:
+    def __init__(self, state: State, version: str) -> None:
         self.entries: dict[str, File | Symlink | HardLink] = {}
-        self._root = root
-        self._layout = layout
+        self._state = state
+        self._layout = layout = LAYOUTS[state.layout]
         self._version = version
         self._library_dir = self._expand(layout.libraries)
-        self.firmware_dir = self._expand(layout.firmware)
+        self._firmware_dir = self._expand(layout.firmware)
 
         native = self._add_libraries(self._library_dir, is_32bit=False)
-        compat = self._add_libraries(self._expand(layout.libraries32), is_32bit=True) if compat32 else []
+        compat = (
+            self._add_libraries(self._expand(layout.libraries32), is_32bit=True) if state.compat32 else []
+        )
         self._add_xorg_modules()
         self._add_programs()
         self._add_data()
         self._add_layout_links()
         if layout.has_linker_cache:
             self.entries["etc/ld.so.cache"] = File(linker_cache(native, compat))
+
+    def install(self, *, keep_old: bool) -> None:
+        """Renames the new files over the old, as a package manager does.
+
+        Then it removes what only earlier versions had, unless `keep_old`.
+        """
+        state = self._state
+        for path, entry in self.entries.items():
+            if isinstance(entry, File):
+                files.write_file(state.driver_root / path, entry.content, entry.mode)
+            elif isinstance(entry, Symlink):
+                files.write_symlink(state.driver_root / path, entry.target)
+            else:
+                files.write_hard_link(state.driver_root / path, entry.original)
+        modules.install_modules(state)
+
+        obsolete = [path for path in state.driver_files if path not in self.entries]
+        state.driver_files = [*self.entries, *(obsolete if keep_old else [])]
+        for path in () if keep_old else obsolete:
+            (state.driver_root / path).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the directory is not empty
+                os.removedirs(state.driver_root / dirname(path))
+
+        # A system that keeps firmware elsewhere has to tell the kernel where.
+        extra_firmware = "" if self._layout.firmware == STANDARD_FIRMWARE else f"/{self._firmware_dir}"
+        files.write_file(state.root / "sys/module/firmware_class/parameters/path", extra_firmware + "\n")
 
     def _expand(self, template: str) -> str:
         return template.replace("{libraries}", self._layout.libraries).format(
@@ -115,8 +145,8 @@ class Package:
             image,
             DRIVER_VERSION=(self._version + version_suffix).encode(),
             CUDA_VERSION=b"%d" % (major * 1000 + minor * 10),
-            STATE_PATH=os.fsencode(self._root / NVML_STATE_FILE),
-            INIT_COUNT_PATH=os.fsencode(self._root / INIT_COUNT_FILE),
+            STATE_PATH=os.fsencode(self._state.root / NVML_STATE_FILE),
+            INIT_COUNT_PATH=os.fsencode(self._state.root / INIT_COUNT_FILE),
         )
         return File(image, 0o755)
 
@@ -153,8 +183,8 @@ class Package:
             self.entries[join(data, path)] = File(text.encode())
         self.entries[f"{etc}/OpenCL/vendors/nvidia.icd"] = File(b"libnvidia-opencl.so.1\n")
         for name in catalogue.FIRMWARE:
-            path = f"{self.firmware_dir}/nvidia/{self._version}/{name}"
-            self.entries[path] = HardLink(self._root / NVML_STATE_FILE)
+            path = f"{self._firmware_dir}/nvidia/{self._version}/{name}"
+            self.entries[path] = HardLink(self._state.root / NVML_STATE_FILE)
 
     def _add_layout_links(self) -> None:
         for farm_template, source_template in self._layout.link_farms:

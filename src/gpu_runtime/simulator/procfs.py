@@ -17,7 +17,7 @@ _DRIVER = "proc/driver/nvidia"
 _CAPS = "proc/driver/nvidia-caps"
 
 
-def add_driver(root: Path, state: State) -> None:
+def add_driver(state: State) -> None:
     """Writes what the nvidia module shows once it is loaded."""
     contents = {
         "version": _version(state),
@@ -30,10 +30,10 @@ def add_driver(root: Path, state: State) -> None:
         contents[f"gpus/{gpu.bus_id}/power"] = "Runtime D3 status:          Disabled by default\n"
         contents[f"gpus/{gpu.bus_id}/registry"] = 'Binary: ""\n'
         if PROFILES[state.profile].model_at(gpu.index).multiprocessors_per_mig_slice:
-            write_mig_capabilities(root, gpu)
+            write_mig_capabilities(state.root, gpu)
     for path, content in contents.items():
-        files.write_file(root / _DRIVER / path, content)
-    files.write_file(root / _CAPS / "mig-minors", _mig_minors(max(32, len(state.gpus))))
+        files.write_file(state.root / _DRIVER / path, content)
+    files.write_file(state.root / _CAPS / "mig-minors", _mig_minors(max(32, len(state.gpus))))
 
 
 def remove_driver(root: Path) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gpu_runtime.simulator.files import write_file
+from gpu_runtime.simulator.layouts import LAYOUTS
 
 # Below the node's directory. Its presence is what marks a directory as a simulated node.
 PRIVATE_DIR = ".simulator"
@@ -50,6 +51,7 @@ class Gpu:
 class State:
     """What a node was built from, and all that has happened to it since."""
 
+    root: Path  # The node's directory, which is not saved: it is where the state was read from.
     profile: str
     layout: str
     compat32: bool
@@ -64,14 +66,18 @@ class State:
     mig_generation: int = 0
     xids: list[list[int]] = field(default_factory=list)  # GPU index, XID, GPU instance, compute instance.
 
+    @property
+    def driver_root(self) -> Path:
+        return self.root / LAYOUTS[self.layout].driver_root
 
-def save_state(root: Path, state: State) -> None:
-    write_file(root / STATE_FILE, json.dumps(asdict(state)))
+    def save(self) -> None:
+        fields = {name: value for name, value in asdict(self).items() if name != "root"}
+        write_file(self.root / STATE_FILE, json.dumps(fields))
 
 
 def load_state(root: Path) -> State:
     fields = json.loads((root / STATE_FILE).read_bytes())
-    return State(**{**fields, "gpus": [_parse_gpu(gpu) for gpu in fields["gpus"]]})
+    return State(root, **{**fields, "gpus": [_parse_gpu(gpu) for gpu in fields["gpus"]]})
 
 
 def _parse_gpu(fields: dict[str, Any]) -> Gpu:

@@ -1,7 +1,5 @@
 """The GPUs and their driver below /sys."""
 
-from pathlib import Path
-
 from gpu_runtime.simulator import files
 from gpu_runtime.simulator.device_nodes import drm_minor
 from gpu_runtime.simulator.profiles import PROFILES
@@ -12,7 +10,7 @@ _DRIVER = "sys/bus/pci/drivers/nvidia"
 _MODULE = "sys/module/nvidia"
 
 
-def add_pci_devices(root: Path, state: State) -> None:
+def add_pci_devices(state: State) -> None:
     """Writes what the kernel knows of the GPUs with no driver loaded."""
     for gpu in state.gpus:
         model = PROFILES[state.profile].model_at(gpu.index)
@@ -23,24 +21,24 @@ def add_pci_devices(root: Path, state: State) -> None:
             "numa_node": gpu.numa_node,
         }
         for name, value in attributes.items():
-            files.write_file(root / _DEVICES / gpu.bus_id / name, f"{value}\n")
+            files.write_file(state.root / _DEVICES / gpu.bus_id / name, f"{value}\n")
 
 
-def add_driver(root: Path, state: State) -> None:
+def add_driver(state: State) -> None:
     """Shows the module as loaded, and as bound to each GPU."""
-    files.write_file(root / _MODULE / "version", f"{state.driver_version}\n")
-    files.write_file(root / _MODULE / "initstate", "live\n")
+    files.write_file(state.root / _MODULE / "version", f"{state.driver_version}\n")
+    files.write_file(state.root / _MODULE / "initstate", "live\n")
     for gpu in state.gpus:
-        device = root / _DEVICES / gpu.bus_id
-        files.write_symlink(root / _DRIVER / gpu.bus_id, f"../../devices/{gpu.bus_id}")
+        device = state.root / _DEVICES / gpu.bus_id
+        files.write_symlink(state.root / _DRIVER / gpu.bus_id, f"../../devices/{gpu.bus_id}")
         files.write_symlink(device / "driver", "../../drivers/nvidia")
         for name in gpu.drm_nodes:
             files.write_file(device / "drm" / name / "dev", f"{state.majors['drm']}:{drm_minor(name)}\n")
 
 
-def remove_driver(root: Path, state: State) -> None:
-    files.remove(root / _MODULE)
-    files.remove(root / _DRIVER)
+def remove_driver(state: State) -> None:
+    files.remove(state.root / _MODULE)
+    files.remove(state.root / _DRIVER)
     for gpu in state.gpus:
-        files.remove(root / _DEVICES / gpu.bus_id / "driver")
-        files.remove(root / _DEVICES / gpu.bus_id / "drm")
+        files.remove(state.root / _DEVICES / gpu.bus_id / "driver")
+        files.remove(state.root / _DEVICES / gpu.bus_id / "drm")
