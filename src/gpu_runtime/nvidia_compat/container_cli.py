@@ -6,7 +6,6 @@ import os
 import platform
 import sys
 from functools import partial
-from typing import Any
 
 from gpu_runtime.base import flags
 from gpu_runtime.base.errors import Refusal, quoted
@@ -17,7 +16,15 @@ from gpu_runtime.config.load import load_settings, with_roots
 from gpu_runtime.config.settings import CAPABILITIES, Settings
 from gpu_runtime.node.load import Scope, load_node, scope_of
 from gpu_runtime.node.model import Node
-from gpu_runtime.nvidia_compat import COMMIT, COMPATIBLE_VERSION, bad_value, cannot_honour, listing
+from gpu_runtime.nvidia_compat import (
+    COMMIT,
+    COMPATIBLE_VERSION,
+    Values,
+    bad_value,
+    cannot_honour,
+    listing,
+    parse_flags,
+)
 from gpu_runtime.request.features import MIG_FEATURES, check_mig_management, is_permitted, parse_imex_channels
 from gpu_runtime.request.ids import parse_ids
 from gpu_runtime.request.model import Request, Requested, Requirement
@@ -72,8 +79,6 @@ _STAGES = {
     "apply": "mount",
     "internal": "internal",
 }
-
-Values = dict[str, Any]
 
 
 def run(arguments: list[str], config: str) -> None:
@@ -149,14 +154,12 @@ def _request(
 
 
 def _info(settings: Settings, arguments: list[str]) -> None:
-    values, operands = flags.parse(f"{_NAME} info", [Flag("csv", "switch")], arguments)
-    flags.no_operands("info", operands)
+    values = parse_flags(_NAME, "info", [Flag("csv", "switch")], arguments)
     print(listing.info(_node(settings, Scope()), csv=values["csv"]))
 
 
 def _list(settings: Settings, arguments: list[str]) -> None:
-    values, operands = flags.parse(f"{_NAME} list", _LIST, arguments)
-    flags.no_operands("list", operands)
+    values = parse_flags(_NAME, "list", _LIST, arguments)
     # With no flag that asks for something, it lists everything.
     kinds = {name for name, value in values.items() if value and not name.startswith("no-")}
     request = _request(settings, values, values["device"] if kinds else ["all"], frozenset(CAPABILITIES), [])

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from gpu_runtime.base import flags
 from gpu_runtime.base.errors import Refusal, quoted
@@ -19,7 +18,7 @@ from gpu_runtime.install.launchers import HOOK
 from gpu_runtime.linux import identity
 from gpu_runtime.linux.programs import is_ours
 from gpu_runtime.node.model import Accelerator, Node
-from gpu_runtime.nvidia_compat import bad_value, cannot_honour
+from gpu_runtime.nvidia_compat import Values, bad_value, cannot_honour, parse_flags
 from gpu_runtime.nvidia_compat.ctk import Context
 from gpu_runtime.plan.select import resolve_ids
 from gpu_runtime.request.ids import parse_ids
@@ -71,8 +70,7 @@ def run(context: Context, arguments: list[str]) -> None:
 
 def _list(context: Context, arguments: list[str]) -> None:
     known = [Flag("spec-dir", "list", "NVIDIA_CTK_CDI_SPEC_DIRS")]
-    values, operands = flags.parse("nvidia-ctk cdi list", known, arguments)
-    flags.no_operands("cdi list", operands)
+    values = parse_flags("nvidia-ctk", "cdi list", known, arguments)
     directories = tuple(flags.items(values["spec-dir"])) or load_settings(context.config).cdi_spec_dirs
     registry = load_registry(directories)
     for path, problem in registry.broken.items():
@@ -84,8 +82,7 @@ def _list(context: Context, arguments: list[str]) -> None:
 
 def _generate(context: Context, arguments: list[str]) -> None:
     """Writes our own kind of spec, to a file or to stdout, with the names and roots that the flags give."""
-    values, operands = flags.parse("nvidia-ctk cdi generate", _GENERATE, arguments)
-    flags.no_operands("cdi generate", operands)
+    values = parse_flags("nvidia-ctk", "cdi generate", _GENERATE, arguments)
     _check(values)
     encoding = (values["format"] or "yaml").lower()
     path = values["output"] and os.path.abspath(values["output"])
@@ -119,22 +116,20 @@ def _generate(context: Context, arguments: list[str]) -> None:
         print(f"warning: {warning}", file=sys.stderr)
 
 
-def _check(values: dict[str, Any]) -> None:
+def _check(values: Values) -> None:
     """Refuses the values of `generate`'s flags that we cannot honour."""
     if (values["format"] or "yaml").lower() not in ("yaml", "json"):
         raise bad_value("--format", values["format"], "be yaml or json")
     if (values["mode"] or "auto").lower() not in ("auto", "nvml"):
-        mode = quoted(values["mode"])
-        raise cannot_honour(f"--mode={mode}: it describes only GPUs, through NVML", "Leave it out.")
+        raise cannot_honour(f"--mode={quoted(values['mode'])}: it describes only GPUs, through NVML")
     for name in flags.items(values["feature-flag"]):
         if name not in _FEATURE_FLAGS:
-            raise cannot_honour(f"--feature-flag={quoted(name)}", "Leave it out.")
+            raise cannot_honour(f"--feature-flag={quoted(name)}")
     if values["nvidia-cdi-hook-path"] and not is_ours(values["nvidia-cdi-hook-path"]):
-        what = f"--nvidia-cdi-hook-path for a program that is not its own: {_ONE_HOOK}"
-        raise cannot_honour(what, "Leave it out.")
+        raise cannot_honour(f"--nvidia-cdi-hook-path for a program that is not its own: {_ONE_HOOK}")
 
 
-def _devices(node: Node, values: dict[str, Any]) -> dict[str, list[Accelerator]]:
+def _devices(node: Node, values: Values) -> dict[str, list[Accelerator]]:
     """Names the spec's devices as the flags ask, and gives the accelerators behind each name."""
     ids = parse_ids(flags.items(values["device-id"]) or ["all"], "--device-id")
     if not ids:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from functools import partial
-from typing import Any
 
 from gpu_runtime.base import flags
 from gpu_runtime.base.errors import Refusal
@@ -17,6 +16,7 @@ from gpu_runtime.node import procfs
 from gpu_runtime.node.devices import existing_node, make_char_link, make_node, read_devices
 from gpu_runtime.node.model import DeviceNode
 from gpu_runtime.node.modules import load_module, no_driver
+from gpu_runtime.nvidia_compat import Values, parse_flags
 from gpu_runtime.nvidia_compat.ctk import Context
 
 _COMMON = [
@@ -33,8 +33,6 @@ _LINK_FLAGS = [
 ]
 _NODE_DIRS = ("/dev", "/dev/nvidia-caps", "/dev/nvidia-caps-imex-channels")
 
-Values = dict[str, Any]
-
 
 def run(context: Context, arguments: list[str]) -> None:
     nodes, links = partial(_create_nodes, context), partial(_create_links, context)
@@ -44,8 +42,7 @@ def run(context: Context, arguments: list[str]) -> None:
 
 def _prepare(context: Context, verb: str, own: list[Flag], arguments: list[str]) -> tuple[Values, Settings]:
     """Parses a verb's flags and the common ones, and loads the kernel modules if they ask for that."""
-    values, operands = flags.parse(f"nvidia-ctk system {verb}", [*_COMMON, *own], arguments)
-    flags.no_operands(verb, operands)
+    values = parse_flags("nvidia-ctk system", verb, [*_COMMON, *own], arguments)
     dev_root = values["dev-root"] or values["driver-root"]
     settings = with_roots(load_settings(context.config), values["driver-root"], dev_root)
     for module in ("nvidia", "nvidia-uvm", "nvidia-modeset") if values["load-kernel-modules"] else ():

@@ -1,14 +1,18 @@
 """The separate steps that CDI specs written by NVIDIA's toolkit ask for, one hook each.
 
 They run inside the container's mount namespace, before it changes its root, so the driver is already mounted.
+Each takes the rootfs, the values of its flags, and the path of our configuration. `HOOKS` lists them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 
-from gpu_runtime.config.settings import Settings
+from gpu_runtime.base import flags
+from gpu_runtime.base.flags import Flag
+from gpu_runtime.config.load import settings_or_defaults
 from gpu_runtime.container import live
 from gpu_runtime.container.compat import find_compat_library
 from gpu_runtime.container.inspect import inspect_image
@@ -18,6 +22,7 @@ from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.syscalls import fd_path
 from gpu_runtime.node import procfs
 from gpu_runtime.node.model import is_consumer_model
+from gpu_runtime.nvidia_compat import Values, bad_value, cannot_honour
 from gpu_runtime.plan.image import COMPAT_DIR, EGL_PROFILE
 from gpu_runtime.plan.loader import compat_wins, plan_loader
 from gpu_runtime.plan.make import egl_profile
@@ -33,8 +38,30 @@ def _minors(root: Root) -> list[int]:
     return [int(ending) for ending in endings if ending.isdecimal()]
 
 
-def enable_compat(root: Root, driver_version: str, settings: Settings) -> None:
+def create_links(root: Root, values: Values, config: str) -> None:
+    """Makes each `--link TARGET::LINK`, once all of them are known to have that form."""
+    links = {}
+    for text in values["link"]:
+        target, _, path = text.partition("::")
+        if not target or not os.path.basename(path):
+            raise bad_value("--link", text, "have the form TARGET::LINK")
+        links[path] = target
+    for path, target in links.items():
+        root.link(path, target)
+
+
+def enable_compat(root: Root, values: Values, config: str) -> None:
     """Records whether the image's compat libraries go first, for `update_cache` and the container's ldconfig."""
+    if values["cuda-compat-container-root"] not in (None, "", COMPAT_DIR):
+        raise cannot_honour(f"--cuda-compat-container-root: it looks only in {COMPAT_DIR}")
+    driver_version = values["host-driver-version"]
+    if not driver_version:
+        if values["host-cuda-version"]:
+            raise cannot_honour(
+                "--host-cuda-version alone, which is for Tegra", "Give --host-driver-version."
+            )
+        return
+    settings = settings_or_defaults(config)
     compat = find_compat_library(root) if settings.cuda_compat else None
     # A hook should not start NVML, and procfs has no brand, so the model's name has to tell.
     minors = _minors(root)
@@ -50,8 +77,11 @@ def enable_compat(root: Root, driver_version: str, settings: Settings) -> None:
     root.discard(_COMPAT_DROP_IN)
 
 
-def update_cache(root: Root, folders: list[str], settings: Settings) -> None:
-    """Makes the container's loader search `folders`, where the spec has mounted the driver, before its own."""
+def update_cache(root: Root, values: Values, config: str) -> None:
+    """Makes the container's loader search each `--folder`, where the spec has mounted the driver, before its own."""
+    folders = [folder for folder in flags.items(values["folder"]) if folder.startswith("/")]
+    settings = settings_or_defaults(config)
+    settings = settings._replace(ldconfig=values["ldconfig-path"] or settings.ldconfig)
     image = inspect_image(root, [], {})
     search_dirs = [COMPAT_DIR, *folders] if root.status(_COMPAT_DROP_IN) else folders
     loader = plan_loader(image, "/", search_dirs, [])
@@ -61,7 +91,7 @@ def update_cache(root: Root, folders: list[str], settings: Settings) -> None:
         cache_mounted_driver(root, loader.cached_dirs, image, settings)
 
 
-def freeze_device_files(root: Root) -> None:
+def freeze_device_files(root: Root, values: Values, config: str) -> None:
     """Shows `ModifyDeviceFiles: 0`, so that NVML makes no node for a GPU that was not granted."""
     params = f"{procfs.PROC_DIR}/params"
     text = files.read_text(params) or ""
@@ -78,13 +108,30 @@ def freeze_device_files(root: Root) -> None:
             dev.remove(name)
 
 
-def write_egl_profile(root: Root) -> None:
+def write_egl_profile(root: Root, values: Values, config: str) -> None:
     """Hides the GPUs that were not granted from EGL and Vulkan."""
     root.write(EGL_PROFILE, egl_profile(_minors(root)).encode())
 
 
-def change_modes(root: Root, paths: list[str], mode: int) -> None:
+def change_modes(root: Root, values: Values, config: str) -> None:
     """Sets the mode of paths below /dev, as old specs do for /dev/dri. A link cannot turn it on a volume."""
-    for path in paths:
+    mode = values["mode"] or ""
+    if not re.fullmatch("[0-7]{1,4}", mode):
+        raise bad_value("--mode", mode, "be an octal number such as 755")
+    for path in flags.items(values["path"]):
         with contextlib.suppress(FileNotFoundError, PermissionError):
-            root.change_mode(path, mode, below="/dev")
+            root.change_mode(path, int(mode, 8) & 0o777, below="/dev")
+
+
+# By the hook's name: its step, and its flags.
+HOOKS = {
+    "create-symlinks": (create_links, [Flag("link", "list")]),
+    "update-ldcache": (update_cache, [Flag("folder", "list"), Flag("ldconfig-path")]),
+    "enable-cuda-compat": (
+        enable_compat,
+        [Flag("host-driver-version"), Flag("host-cuda-version"), Flag("cuda-compat-container-root")],
+    ),
+    "disable-device-node-modification": (freeze_device_files, []),
+    "update-application-profile": (write_egl_profile, []),
+    "chmod": (change_modes, [Flag("mode"), Flag("path", "list")]),
+}
