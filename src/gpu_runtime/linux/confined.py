@@ -298,13 +298,7 @@ class Root:
 
     def read(self, path: str, limit: int) -> bytes:
         """Reads a regular file of at most `limit` bytes, and raises OSError for anything else."""
-        fd = self.open_regular(path)
-        try:
-            return files.read_regular(fd, limit)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from error
-        finally:
-            os.close(fd)
+        return files.read_and_close(self.open_regular(path), path, limit)
 
     def write(self, path: str, data: bytes) -> None:
         """Replaces whatever is at `path` with a new file, making the directories above it."""

@@ -9,11 +9,9 @@ from gpu_runtime.base.values import NamedTuple
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from collections.abc import Iterator
 
     from gpu_runtime.linux.confined import Root
-
-    Reader = Callable[[int, int], bytes]
 
 _PT_LOAD, _PT_DYNAMIC, _PT_INTERP, _PT_NOTE = 1, 2, 3, 4
 _DT_NULL, _DT_NEEDED, _DT_STRTAB, _DT_SONAME = 0, 1, 5, 14
@@ -58,44 +56,36 @@ class _Segment(NamedTuple):
     size: int
 
 
-def read_elf(fd: int) -> Elf | None:
-    """Parses an open file, or gives None if it is no ELF file that we can read."""
-    return parse_elf(lambda offset, size: os.pread(fd, size, offset))
-
-
 def read_elf_in(root: Root, path: str) -> Elf | None:
-    """Parses the file at `path` inside `root`, or gives None if there is no such regular ELF file."""
+    """Parses the file at `path` inside `root`. Anything but a well-formed little-endian ELF file gives None."""
     try:
         fd = root.open_regular(path)
-    except OSError:
-        return None
-    try:
-        return read_elf(fd)
-    finally:
-        os.close(fd)
-
-
-def parse_elf(read: Reader) -> Elf | None:
-    """Parses what `read(offset, size)` gives. Anything but a well-formed little-endian ELF file gives None."""
-    try:
-        return _parse(lambda offset, size: read(offset, min(size, _MAX_PART)))
+        try:
+            return _parse(fd)
+        finally:
+            os.close(fd)
     except (struct.error, OverflowError, OSError):
         return None
 
 
-def _parse(read: Reader) -> Elf | None:
-    header = read(0, 64)
+def _read(fd: int, offset: int, size: int) -> bytes:
+    """Reads a part of the file, and no more than _MAX_PART whatever size the file claims for it."""
+    return os.pread(fd, min(size, _MAX_PART), offset)
+
+
+def _parse(fd: int) -> Elf | None:
+    header = _read(fd, 0, 64)
     bits = _WORD_SIZES.get(header[:6])
     if bits is None:
         return None
     fields = struct.unpack_from(_HEADER[bits], header)
     machine, segments_at, sections_at, segment_count, section_count = fields
-    rows = _table(read, _SEGMENT[bits], segments_at, min(segment_count, _MAX_HEADERS))
+    rows = _table(fd, _SEGMENT[bits], segments_at, min(segment_count, _MAX_HEADERS))
     segments = [_Segment(*row) for row in rows]
-    names = _dynamic_names(read, bits, segments)
+    names = _dynamic_names(fd, bits, segments)
 
     # A note that is not loaded into memory has only a section.
-    sections = _table(read, _SECTION[bits], sections_at, min(section_count, _MAX_HEADERS))
+    sections = _table(fd, _SECTION[bits], sections_at, min(section_count, _MAX_HEADERS))
     areas = [(offset, size) for kind, offset, size in sections if kind == _SHT_NOTE]
     areas = areas or [(segment.offset, segment.size) for segment in segments if segment.kind == _PT_NOTE]
 
@@ -105,23 +95,23 @@ def _parse(read: Reader) -> Elf | None:
         soname=next((name for tag, name in names if tag == _DT_SONAME), None),
         needed=tuple(name for tag, name in names if tag == _DT_NEEDED),
         has_interpreter=any(segment.kind == _PT_INTERP for segment in segments),
-        notes=tuple(note for offset, size in areas[:16] for note in _notes(read(offset, size))),
+        notes=tuple(note for offset, size in areas[:16] for note in _notes(_read(fd, offset, size))),
     )
 
 
-def _table(read: Reader, layout: str, offset: int, count: int) -> Iterator[tuple[int, ...]]:
+def _table(fd: int, layout: str, offset: int, count: int) -> Iterator[tuple[int, ...]]:
     """Reads `count` structures, or as many whole ones as the file has."""
     size = struct.calcsize(layout)
-    data = read(offset, size * count)
+    data = _read(fd, offset, size * count)
     return struct.iter_unpack(layout, data[: len(data) - len(data) % size])
 
 
-def _dynamic_names(read: Reader, bits: int, segments: list[_Segment]) -> list[tuple[int, str]]:
+def _dynamic_names(fd: int, bits: int, segments: list[_Segment]) -> list[tuple[int, str]]:
     """Gives the tag and the string of each DT_SONAME and DT_NEEDED."""
     tags = []
     if dynamic := next((segment for segment in segments if segment.kind == _PT_DYNAMIC), None):
         count = min(dynamic.size // struct.calcsize(_DYNAMIC[bits]), _MAX_TAGS)
-        for tag, value in _table(read, _DYNAMIC[bits], dynamic.offset, count):
+        for tag, value in _table(fd, _DYNAMIC[bits], dynamic.offset, count):
             if tag == _DT_NULL:
                 break
             tags.append((tag, value))
@@ -130,7 +120,7 @@ def _dynamic_names(read: Reader, bits: int, segments: list[_Segment]) -> list[tu
     for segment in segments:
         if segment.kind == _PT_LOAD and 0 <= address - segment.address < segment.size:
             start = segment.offset + address - segment.address
-            found = [(tag, read(start + at, 256)) for tag, at in tags if tag in (_DT_SONAME, _DT_NEEDED)]
+            found = [(tag, _read(fd, start + at, 256)) for tag, at in tags if tag in (_DT_SONAME, _DT_NEEDED)]
             return [(tag, os.fsdecode(name)) for tag, text in found if (name := text.partition(b"\0")[0])]
     return []
 

@@ -27,7 +27,11 @@ def read_regular(fd: int, limit: int) -> bytes:
 
 def read_bytes(path: str, limit: int = 1 << 24) -> bytes:
     """Reads a regular file of at most `limit` bytes. A FIFO in its place is an error, and not a hang."""
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    return read_and_close(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), path, limit)
+
+
+def read_and_close(fd: int, path: str, limit: int) -> bytes:
+    """Does as `read_regular`, and closes the file. `path` is its name in an error."""
     try:
         return read_regular(fd, limit)
     except OSError as error:

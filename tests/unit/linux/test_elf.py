@@ -1,5 +1,6 @@
 import os
 import subprocess
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpu_runtime.linux import machine
 from gpu_runtime.linux.confined import Root
-from gpu_runtime.linux.elf import Note, parse_elf, read_elf, read_elf_in
+from gpu_runtime.linux.elf import Note, read_elf_in
 from tests.unit.properties import mutations, seeded
 
 
@@ -73,11 +74,11 @@ def test_a_fifo_is_not_elf(tmp_path):
 @given(data=st.data(), within=st.sampled_from([64, 1024, None]))
 def test_a_damaged_file_is_read_in_small_parts_or_rejected(library, data, within):
     damaged = data.draw(mutations(library.read_bytes(), within=within))
-    with open(os.memfd_create("elf"), "wb", buffering=0) as file:
-        file.write(damaged)
+    path = library.with_name("damaged")
+    path.write_bytes(damaged)
 
-        def read_part(offset, size):
-            assert size <= 64 * 1024
-            return os.pread(file.fileno(), size, offset)
+    with mock.patch("os.pread", wraps=os.pread) as pread:
+        elf = read(path)
 
-        assert parse_elf(read_part) == read_elf(file.fileno())
+    assert all(call.args[1] <= 64 * 1024 for call in pread.call_args_list)
+    assert elf is None or elf.bits in (32, 64)
