@@ -26,6 +26,8 @@ def behave(how):
         raise NVMLError(int(how[5:]))
     if how.startswith("SIG"):
         os.kill(os.getpid(), getattr(signal, how))
+    if how == "exit":
+        os._exit(1)
     if how == "hang":
         time.sleep(600)
 

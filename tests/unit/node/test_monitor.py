@@ -17,25 +17,77 @@ nvmlEventSetCreate, nvmlEventTypeXidCriticalError = object, 8
 nvmlDeviceRegisterEvents = lambda *_: None
 nvmlEventSetWait_v2 = lambda *_: behave("bug")
 """
+# A child is told of XID 79 for a GPU once the test has made a file, provided that it has subscribed to that GPU.
+LATE_XID = """
+subscribed, told = [], []
+nvmlEventSetCreate, nvmlEventTypeXidCriticalError = object, 8
+nvmlDeviceRegisterEvents = lambda handle, *_: subscribed.append(handle)
+
+def nvmlEventSetWait_v2(*_):
+    while told or not (os.path.exists({signal!r}) and {uuid!r} in subscribed):
+        time.sleep(0.01)
+    told.append(True)
+    return SimpleNamespace(
+        device=nvmlDeviceGetHandleByUUID({uuid!r}), eventData=79, gpuInstanceId=0, computeInstanceId=0
+    )
+"""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def targets(*uuids):
+    return Targets(("libc.so.6",), tuple(Gpu(0, 0, uuid, "", "") for uuid in uuids), 60)
 
 
 @pytest.fixture
-def watch(tmp_path):
-    """Watches one GPU until the monitor has something to say, and gives its faults and its problem."""
-    faults = FaultStore(POLICY, FaultFile([str(tmp_path)], "/"), lambda: None)
+def faults(tmp_path):
+    return FaultStore(POLICY, FaultFile([str(tmp_path)], "/"), lambda: None)
+
+
+@pytest.fixture
+def monitor(faults):
     monitor = Monitor(POLICY, faults, lambda: None)
+    with capture_logs():
+        monitor.thread.start()
+        yield monitor
+        monitor.watch(Targets(), 60)
+
+
+@pytest.fixture
+def watch(monitor, faults):
+    """Watches one GPU until the monitor has something to say, and gives its faults and its problem."""
 
     def watch(uuid):
-        monitor.thread.start()
-        monitor.watch(Targets(("libc.so.6",), (Gpu(0, 0, uuid, "", ""),), 60), 0)
-        deadline = time.monotonic() + 60
-        while not (faults.faults or monitor.problem) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        monitor.watch(targets(uuid), 0)
+        wait_until(lambda: faults.faults or monitor.problem)
         return [fault.reason for fault in faults.faults.values()], monitor.problem
 
-    with capture_logs():
-        yield watch
-        monitor.watch(Targets(), 60)
+    return watch
+
+
+@pytest.mark.parametrize("others", [(), ("a",)], ids=["the only GPU", "one of two"])
+def test_an_xid_that_comes_after_the_failed_probe_is_not_lost(nvml, monitor, faults, tmp_path, others):
+    nvml(also=LATE_XID.format(signal=f"{tmp_path}/xid", uuid="error15"))
+    monitor.watch(targets("error15", *others), 0)
+    wait_until(lambda: faults.faults)
+    # The watch that saw the failure has no successor for this GPU.
+    monitor.watch(targets("error15", *others, *(uuid + "2" for uuid in others)), 60)
+    (tmp_path / "xid").touch()
+    wait_until(lambda: faults.faults["error15"].is_fatal)
+    assert faults.faults["error15"].xid == 79
+
+
+def test_an_xid_that_two_watches_hear_is_counted_once(nvml, monitor, faults, tmp_path):
+    nvml(also=LATE_XID.format(signal=f"{tmp_path}/xid", uuid="a"))
+    monitor.watch(targets("a"), 60)
+    monitor.watch(targets("a", "b"), 60)
+    (tmp_path / "xid").touch()
+    wait_until(lambda: faults.faults and len(monitor._watches) == 1)
+    assert (faults.xid_counts, len(monitor._watches)) == ({("a", 79): 1}, 1)
 
 
 @pytest.mark.parametrize(("uuid", "reason"), [("error15", "error 15"), ("SIGSEGV", "NVML crashed (SIGSEGV)")])

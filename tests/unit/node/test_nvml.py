@@ -24,6 +24,11 @@ def test_a_gpu_that_fails_or_crashes_nvml_costs_only_its_own_answer(nvml, settin
     assert [(gpu.index, gpu.minor) for gpu in report.gpus] == [(n, n) for n in range(4)]
 
 
+def test_a_gpu_that_makes_nvml_exit_is_not_taken_for_a_broken_installation(nvml, settings, driver):
+    nvml("exit", "a")
+    assert [gpu.fault for gpu in describe_all(settings, driver).gpus] == ["NVML crashed (exit status 1)", ""]
+
+
 def test_failures_have_fields(nvml):
     nvml("error15", "SIGABRT")
     answers = client.ask("describe", ["libc.so.6"], ["error15", "SIGABRT"], 60, 2)

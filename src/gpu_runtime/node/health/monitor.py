@@ -8,8 +8,8 @@ Each GPU is in one of three states:
     on trial    A watch of its own probes it once. If it answers it is watched again, and its fault ends when
                 the main watch has an answer too. If not, it is a suspect again, for twice as long.
 
-So there are up to three children: the main watch, a trial, and an outgoing main watch. That stays until
-its successor has subscribed, so that no XID falls between the two.
+A main watch that is replaced becomes an outgoing one. It stays until its successor has subscribed, so that
+no XID falls between the two, and then a little longer, to hand over those that it has not relayed yet.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ from gpu_runtime.node.model import Gpu
 
 _TICK_MILLISECONDS = 250
 _RESTART_SECONDS = 5
+# Longer than the second for which a child stops relaying XIDs after an error, as when a GPU is lost.
+_HANDOVER_SECONDS = 2
 # Each trial of a hung GPU may leave a process stuck in the driver, so the trials grow rarer.
 _MOST_QUIET_PERIODS = 8
 
@@ -54,8 +56,10 @@ class Monitor:
         self._requested = self._targets = self._in_force = Targets()
         self._came_into_force = threading.Condition()
         self._main: Watch | None = None
-        self._outgoing: Watch | None = None
         self._trial: Watch | None = None
+        self._watches: list[Watch] = []
+        """The main watch, the trial, and those that are outgoing."""
+        self._last_heard: dict[tuple[object, ...], tuple[Watch, float]] = {}
         self._restart_at = 0.0
         # These are by UUID. A GPU is a suspect, or on trial, while it is in `_next_trial`.
         self._gpus: dict[str, Gpu] = {}
@@ -85,9 +89,6 @@ class Monitor:
                     self._came_into_force.notify_all()
             self._listen()
 
-    def _watches(self) -> list[Watch]:
-        return [watch for watch in (self._outgoing, self._main, self._trial) if watch]
-
     def _watched_gpus(self) -> list[str]:
         return [uuid for uuid in self._gpus if uuid not in self._next_trial]
 
@@ -96,7 +97,7 @@ class Monitor:
             return
         if targets.libraries != self._targets.libraries:
             # What failed under a driver that was going away says nothing about the next.
-            for watch in self._watches():
+            for watch in self._watches:
                 watch.ended = True
             self._next_trial, self._quiet_periods, self._restart_at = {}, {}, 0
             self._faults.forget_failed_probes()
@@ -108,19 +109,17 @@ class Monitor:
 
     def _retire_watches(self) -> None:
         watched = self._watched_gpus()
-        has_successor = self._main and self._main.subscribed
-        if self._outgoing and (self._outgoing.ended or not watched or has_successor):
-            self._outgoing.child.close()
-            self._outgoing = None
         if self._main and (self._main.ended or self._main.uuids != set(watched)):
-            if self._outgoing or self._main.ended or not watched:
-                self._main.child.close()
-            else:
-                self._outgoing = self._main
             self._main = None
         if self._trial and (self._trial.ended or self._trial.subscribed):
-            self._trial.child.close()
-            self._trial = None
+            self._trial.ended, self._trial = True, None
+        is_taken_over = not watched or (self._main and self._main.subscribed)
+        for watch in tuple(self._watches):
+            if watch.ended:
+                self._watches.remove(watch)
+                watch.close()
+            elif is_taken_over and watch not in (self._main, self._trial):
+                watch.end_within(_HANDOVER_SECONDS)
 
     def _start_watches(self) -> None:
         now = time.monotonic()
@@ -136,17 +135,19 @@ class Monitor:
             self._trial = self._start([uuid])
 
     def _start(self, uuids: list[str]) -> Watch:
-        return Watch(self._targets.libraries, uuids, self._policy.poll_interval, self._targets.timeout)
+        watch = Watch(self._targets.libraries, uuids, self._policy.poll_interval, self._targets.timeout)
+        self._watches.append(watch)
+        return watch
 
     def _listen(self) -> None:
         """Waits up to one tick for messages, and acts on them."""
-        watches, poller = self._watches(), select.poll()
-        for watch in watches:
-            poller.register(watch.child.fd, select.POLLIN)
-        poller.poll(_TICK_MILLISECONDS if watches else _TICK_MILLISECONDS / 2)
-        for watch in watches:
+        poller = select.poll()
+        for watch in self._watches:
+            poller.register(watch.fd, select.POLLIN)
+        poller.poll(_TICK_MILLISECONDS if self._watches else _TICK_MILLISECONDS / 2)
+        for watch in self._watches:
             try:
-                for message in watch.read():
+                for message in watch.news():
                     self._handle(watch, message)
             except Refusal as our_fault:
                 watch.ended = True
@@ -161,13 +162,21 @@ class Monitor:
                 self.problem = ""
                 self._note_good_round(watch)
         elif "xid" in message:
-            self._faults.saw_xid(gpu, message["xid"], *message["instance"])
+            self._note_xid(watch, gpu, message["xid"], message["instance"])
         elif "failure" in message:
             self._suspect(gpu, message["failure"].text)
         elif watch is self._trial:
             self._next_trial.pop(gpu.uuid, None)
         elif gpu.uuid not in self._next_trial:
             self._compare_layout(gpu, message["mig"])
+
+    def _note_xid(self, watch: Watch, gpu: Gpu, xid: int, instance: list[int | None]) -> None:
+        """Reports an XID once, though both watches hear it during a handover."""
+        event, now = (gpu.uuid, xid, *instance), time.monotonic()
+        heard_by, heard_at = self._last_heard.get(event, (watch, now))
+        if heard_by is watch or now - heard_at > _HANDOVER_SECONDS:
+            self._last_heard[event] = watch, now
+            self._faults.saw_xid(gpu, xid, *instance)
 
     def _note_good_round(self, main: Watch) -> None:
         """Lets faults end. Sooner than a whole round, a GPU would be offered while its XIDs could be missed."""
@@ -180,9 +189,8 @@ class Monitor:
         self._schedule_trial(gpu.uuid)
 
     def _schedule_trial(self, uuid: str) -> None:
-        self._next_trial[uuid] = time.monotonic() + self._policy.quiet_period * self._quiet_periods.get(
-            uuid, 1
-        )
+        wait = self._policy.quiet_period * self._quiet_periods.get(uuid, 1)
+        self._next_trial[uuid] = time.monotonic() + wait
 
     def _compare_layout(self, gpu: Gpu, layout: list[str] | None) -> None:
         """Calls `on_stale`, once, if a GPU has recovered or its MIG devices are not as they were described.

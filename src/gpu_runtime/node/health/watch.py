@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from gpu_runtime.node.nvml import client
 
 
-class Watch:
+class Watch(client.Child):
     """A child that runs the query `watch`. It dies with the thread that made it.
 
     Its messages are, by their keys:
@@ -32,15 +33,20 @@ class Watch:
         self._interval, self._timeout = interval, timeout
         self._asking: str | None = None
         self._deadline = time.monotonic() + max(2 * timeout, client.time_to_start(timeout, len(uuids)))
-        self.child = client.Child("watch", {"gpus": uuids, "interval": interval}, libraries)
+        self._ends_at = math.inf
+        super().__init__("watch", {"gpus": uuids, "interval": interval}, libraries)
 
-    def read(self) -> Iterator[dict[str, Any]]:
+    def end_within(self, seconds: float) -> None:
+        self._ends_at = min(self._ends_at, time.monotonic() + seconds)
+
+    def news(self) -> Iterator[dict[str, Any]]:
         """Yields the messages that have arrived, without waiting. Raises a Refusal for a fault of our own."""
         with contextlib.suppress(TimeoutError):
-            for message in self.child.read(deadline=0):
+            for message in self.read(deadline=0):
                 yield self._follow(message)
         if not self.ended and time.monotonic() > self._deadline:
             yield self._follow({"failure": client.hang(self._timeout)})
+        self.ended |= time.monotonic() > self._ends_at
 
     def _follow(self, message: dict[str, Any]) -> dict[str, Any]:
         """Notes the child's progress, and puts a hang or a crash down to the GPU that was being probed."""

@@ -80,18 +80,18 @@ class Child:
         arguments = [query, fastjson.dumps(question).decode(), *libraries]
         self._pid, self.fd = children.spawn([*python_command("gpu_runtime.node.nvml.child"), *arguments])
         self._unfinished_line = b""
-        self._ending: Failure | None = None
+        self._has_spoken = False
 
     def read(self, deadline: float) -> Iterator[Message]:
         """Yields the messages that have arrived, or raises TimeoutError if nothing has by `deadline`.
 
-        A message's "failure" is a Failure, and the child's death is reported as one. A fault in our own
-        code is raised instead, as a Refusal of the step `internal`.
+        A message's "failure" is a Failure, and the child's death is reported as one, after which
+        there is nothing to read. A fault in our own code is raised instead, as a Refusal of the step `internal`.
         """
         chunk = children.read_some(self.fd, deadline)
         if not chunk:
-            self._ending = self._ending or _explain_ending(self._reap())
-            yield {"failure": self._ending}
+            yield {"failure": _explain_ending(self._reap(), self._has_spoken)}
+        self._has_spoken = True
         *lines, self._unfinished_line = (self._unfinished_line + chunk).split(b"\n")
         for message in map(fastjson.loads, lines):
             if bug := message.get("bug"):
@@ -124,13 +124,14 @@ class Child:
         return children.end_child(pid) if pid else None
 
 
-def _explain_ending(status: int | None) -> Failure:
+def _explain_ending(status: int | None, has_spoken: bool) -> Failure:
     """Says why a child ended before its time, from its exit status or its negated signal."""
     import signal
 
     if status is None:
         return Failure("NVML crashed", CRASH)
-    if status == _UNCAUGHT_EXCEPTION:
+    # A child that has spoken reports its own exceptions, so the same status is then NVML's call of exit().
+    if status == _UNCAUGHT_EXCEPTION and not has_spoken:
         raise Refusal(
             "Python could not run the NVML child",
             cure="Reinstall gpu-runtime.",
