@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import errno
 import threading
-from collections.abc import Callable, Mapping
 
+import structlog
 from pyroute2 import UeventSocket
 
 _KERNEL_GROUP = 1
 
 
-def listen(on_event: Callable[[Mapping[str, str]], None], on_failure: Callable[[Exception], None]) -> None:
-    """Calls `on_event` from a thread of its own. Events can be lost, so callers must poll as well."""
+def wake_on_gpu_events(wake: threading.Event) -> None:
+    """Sets `wake`, from a thread of its own, when one of NVIDIA's modules, a PCI device or a DRM node changes.
 
-    def receive() -> None:
-        try:
-            with UeventSocket() as socket:
-                socket.bind(groups=_KERNEL_GROUP)
-                while True:
-                    try:
-                        for event in socket.get():
-                            on_event(event)
-                    except OSError as error:
-                        if error.errno != errno.ENOBUFS:  # a burst overran the socket
-                            raise
-        except Exception as error:
-            on_failure(error)
+    Callers must poll as well: events can be lost, and MIG and package upgrades send none.
+    """
+    threading.Thread(target=_receive, args=(wake,), name="uevents", daemon=True).start()
 
-    threading.Thread(target=receive, name="uevents", daemon=True).start()
+
+def _receive(wake: threading.Event) -> None:
+    try:
+        with UeventSocket() as socket:
+            socket.bind(groups=_KERNEL_GROUP)
+            while True:
+                try:
+                    for event in socket.get():
+                        if "nvidia" in event.get("DEVPATH", "") or event.get("SUBSYSTEM") in ("pci", "drm"):
+                            wake.set()
+                except OSError as error:
+                    if error.errno != errno.ENOBUFS:  # a burst overran the socket
+                        raise
+    except Exception as error:
+        log = structlog.get_logger()
+        log.warning("no kernel events, so changes are found by polling alone", reason=str(error))

@@ -13,7 +13,7 @@ from gpu_runtime.node.model import Driver, DriverFile, Gpu, GpuReport, Library, 
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Sequence
 
 # How long a GPU's failure, and a hang of NVML as a whole, are believed without asking again.
 FAULT_SECONDS = 60
@@ -56,6 +56,7 @@ class GpuCache:
     def __init__(self, settings: Settings, driver: Driver, names: frozenset[str]) -> None:
         self._settings, self._driver, self._names = settings, driver, names
         self._key = (Gpu._fields, driver.version, settings.host_root, procfs.bus_ids(settings.host_root))
+        self._hang_key = (self._key, settings.nvml_timeout)
 
     def get(self, *, mig: bool) -> GpuReport:
         """Gives the GPUs, from the cache if it holds. With `mig`, those that are named have their MIG devices."""
@@ -87,9 +88,7 @@ class GpuCache:
             return earlier
 
     def _ask_about_all(self, earlier: GpuReport | None) -> GpuReport:
-        from gpu_runtime.node.nvml.gpus import describe_all
-
-        report = self._recording_a_hang(lambda: describe_all(self._settings, self._driver))
+        report = self._ask()
         known = {gpu.bus_id: gpu for gpu in earlier.gpus} if earlier else {}
         gpus = (known.get(gpu.bus_id, gpu) if gpu.index in report.not_asked else gpu for gpu in report.gpus)
         report = GpuReport(report.cuda_version, tuple(gpus))
@@ -101,10 +100,8 @@ class GpuCache:
         partitioned = [gpu for gpu in self._named(cached.gpus) if not gpu.fault and self._has_instances(gpu)]
         if not partitioned:
             return cached
-        from gpu_runtime.node.nvml.gpus import describe_again
-
         self._refuse_after_a_hang()
-        report = self._recording_a_hang(lambda: describe_again(self._settings, self._driver, partitioned))
+        report = self._ask(only=partitioned)
         if any(gpu.fault for gpu in report.gpus):
             self._write(_updated(cached, [gpu for gpu in report.gpus if gpu.index not in report.not_asked]))
         return _updated(cached, report.gpus)
@@ -154,13 +151,17 @@ class GpuCache:
                 return gpus
         return [gpu for gpu in gpus if gpu.index in indices]
 
-    def _recording_a_hang(self, ask: Callable[[], GpuReport]) -> GpuReport:
+    def _ask(self, only: Sequence[Gpu] = ()) -> GpuReport:
+        """Asks NVML about every GPU, or `only` about some, and records a hang for the starts that follow."""
+        from gpu_runtime.node.nvml.gpus import describe_again, describe_all
+
         try:
-            return ask()
+            if only:
+                return describe_again(self._settings, self._driver, only)
+            return describe_all(self._settings, self._driver)
         except Refusal as refusal:
             if refusal.code == "node.nvml-hung":
-                key = (self._key, self._settings.nvml_timeout)
-                cache.store(self._settings.state_dir, "hang", key, (refusal.cause, refusal.cure))
+                cache.store(self._settings.state_dir, "hang", self._hang_key, (refusal.cause, refusal.cure))
             raise
 
     def _refuse_after_a_hang(self) -> None:
@@ -168,7 +169,7 @@ class GpuCache:
 
         Otherwise every start would sit out the deadline, and add a process that is stuck in the driver.
         """
-        recorded = cache.load(self._settings.state_dir, "hang", (self._key, self._settings.nvml_timeout))
+        recorded = cache.load(self._settings.state_dir, "hang", self._hang_key)
         if recorded and cache.is_recent(self._settings.state_dir, "hang", HANG_SECONDS):
             cause, cure = recorded
             raise Refusal(cause, cure=cure, code="node.nvml-hung")

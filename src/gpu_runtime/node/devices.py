@@ -69,6 +69,10 @@ def read_devices(
         nodes[path] = node
         return path
 
+    def add_as_found(found: list[DeviceNode]) -> tuple[str, ...]:
+        nodes.update({node.path: node for node in found})
+        return tuple(node.path for node in found)
+
     gpu_major = procfs.gpu_major(majors)
     add(CONTROL, gpu_major, _CONTROL_MINOR)
     for gpu in gpus:
@@ -86,20 +90,10 @@ def read_devices(
     capabilities = {}
     if "nvidia-caps" in majors:
         for name, (minor, mode) in _capabilities(host, gpus, features).items():
-            path = _capability_path(minor)
-            capabilities[name] = add(path, majors["nvidia-caps"], minor, (mode, 0, 0))
+            capabilities[name] = add(_capability_path(minor), majors["nvidia-caps"], minor, (mode, 0, 0))
 
-    drm_paths: dict[str, tuple[str, ...]] = {}
-    for gpu in gpus if drm else ():
-        found = _drm_nodes(settings, gpu)
-        nodes.update({node.path: node for node in found})
-        drm_paths[gpu.bus_id] = tuple(node.path for node in found)
-
-    feature_paths = {}
-    for feature in features - MIG_FEATURES:
-        found = _feature_nodes(dev_root, feature)
-        nodes.update({node.path: node for node in found})
-        feature_paths[feature] = tuple(node.path for node in found)
+    drm_paths = {gpu.bus_id: add_as_found(_drm_nodes(settings, gpu)) for gpu in gpus} if drm else {}
+    feature_paths = {name: add_as_found(_feature_nodes(dev_root, name)) for name in features - MIG_FEATURES}
     return Devices(nodes, drm_paths, capabilities, feature_paths)
 
 

@@ -21,9 +21,8 @@ def load_module(settings: Settings, module: str) -> str:
         return "load-kernel-modules is false"
     if not identity.is_real_root():
         return "only root can load it"
-    # A rootless start can come here each time, and should not pay for these.
+    # A rootless start can come here each time, and should not pay for this.
     import subprocess
-    from functools import partial
 
     # A driver container has its own modules, and its own modprobe to load them.
     for prefix in dict.fromkeys([settings.driver_root, settings.host_root]):
@@ -34,7 +33,8 @@ def load_module(settings: Settings, module: str) -> str:
                 continue
             done = subprocess.run(
                 [program, module],
-                preexec_fn=partial(_change_root, prefix),
+                cwd=prefix,
+                preexec_fn=lambda: os.chroot("."),
                 env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -45,11 +45,6 @@ def load_module(settings: Settings, module: str) -> str:
         words = " ".join(done.stderr.decode("utf-8", "replace").split())
         return (words or f"modprobe exited with {done.returncode}") if done.returncode else ""
     return "there is no modprobe"
-
-
-def _change_root(path: str) -> None:
-    os.chroot(path)
-    os.chdir("/")
 
 
 def no_driver(settings: Settings, not_loaded_because: str) -> Refusal:

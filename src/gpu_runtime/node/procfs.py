@@ -54,13 +54,18 @@ def frozen(params: str) -> str:
     return params.replace("ModifyDeviceFiles: 1", "ModifyDeviceFiles: 0")
 
 
+def _read(host_root: str, path: str) -> str:
+    """Reads one of the host's files. One that cannot be read is empty."""
+    return read_text(under(host_root, path)) or ""
+
+
 def read_fields(host_root: str, name: str) -> dict[str, str]:
-    return parse_fields(read_text(under(host_root, f"{PROC_DIR}/{name}")) or "")
+    return parse_fields(_read(host_root, f"{PROC_DIR}/{name}"))
 
 
 def driver_version(host_root: str) -> str | None:
     """Gives the version of the loaded kernel module, if there is one."""
-    return parse_driver_version(read_text(under(host_root, f"{PROC_DIR}/version")) or "")
+    return parse_driver_version(_read(host_root, f"{PROC_DIR}/version"))
 
 
 def bus_ids(host_root: str) -> list[str]:
@@ -69,9 +74,7 @@ def bus_ids(host_root: str) -> list[str]:
 
 def information(host_root: str, bus_id: str) -> ProcfsGpu:
     """Reads one GPU's `information` file, which wakes the GPU."""
-    return parse_information(
-        read_text(under(host_root, f"{PROC_DIR}/gpus/{bus_id}/information")) or "", bus_id
-    )
+    return parse_information(_read(host_root, f"{PROC_DIR}/gpus/{bus_id}/information"), bus_id)
 
 
 def list_gpus(host_root: str) -> list[ProcfsGpu]:
@@ -81,7 +84,7 @@ def list_gpus(host_root: str) -> list[ProcfsGpu]:
 
 def majors(host_root: str) -> dict[str, int]:
     """Gives the majors of the character devices, by their drivers' names."""
-    return parse_majors(read_text(under(host_root, "/proc/devices")) or "")
+    return parse_majors(_read(host_root, "/proc/devices"))
 
 
 def gpu_major(majors: dict[str, int]) -> int:
@@ -90,14 +93,12 @@ def gpu_major(majors: dict[str, int]) -> int:
 
 
 def loaded_modules(host_root: str) -> set[str]:
-    return {
-        line.partition(" ")[0] for line in (read_text(under(host_root, "/proc/modules")) or "").splitlines()
-    }
+    return {line.partition(" ")[0] for line in _read(host_root, "/proc/modules").splitlines()}
 
 
 def mig_minors(host_root: str) -> dict[str, int]:
     """Gives the minor of each MIG capability, for every instance that could exist."""
-    return parse_mig_minors(read_text(under(host_root, "/proc/driver/nvidia-caps/mig-minors")) or "")
+    return parse_mig_minors(_read(host_root, "/proc/driver/nvidia-caps/mig-minors"))
 
 
 def capability_file(name: str) -> str:

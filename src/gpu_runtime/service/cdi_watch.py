@@ -11,7 +11,7 @@ from gpu_runtime.cdi import generate, publish
 from gpu_runtime.cdi.registry import spec_files
 from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.linux import children, files
+from gpu_runtime.linux import children, files, uevents
 from gpu_runtime.node.driver.snapshot import keep_driver
 from gpu_runtime.node.model import Node
 from gpu_runtime.service import process, watcher
@@ -34,7 +34,7 @@ class SpecWatcher(watcher.Watcher):
     def run(self, interval: float) -> None:
         """Checks every `interval` seconds, and on each event of the kernel, until a signal stops it."""
         stop = process.stop_on_signals(self.wake)
-        self._wake_on_uevents()
+        uevents.wake_on_gpu_events(self.wake)
         self._log.info("watching", spec=self._output)
         # The engines wait for us at boot, and must not wait for an NVML that hangs.
         ready_anyway = threading.Timer(_READY_SECONDS, process.announce_ready)
@@ -97,11 +97,10 @@ class SpecWatcher(watcher.Watcher):
         if settings is None:
             return
         driver = watcher.usable_driver(settings)
-        libcuda = (
-            [lib.source for lib in driver.libraries if lib.name.startswith("libcuda.")] if driver else []
-        )
         text = files.read_text(self._output) or ""
-        if driver is None or not all(path in text for path in libcuda):
+        if driver is None or any(
+            library.name.startswith("libcuda.") and library.source not in text for library in driver.libraries
+        ):
             self._remove_spec()
 
     def _remove_spec(self) -> None:

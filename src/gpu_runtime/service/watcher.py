@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import structlog
@@ -63,13 +64,9 @@ def fingerprint(settings: Settings) -> object:
         driver = refusal.fields()
     drm = {bus: files.list_names(procfs.pci_path(root, bus) + "/drm") for bus in procfs.bus_ids(root)}
     capabilities = files.under(root, f"{procfs.PROC_DIR}/capabilities")
+    instance_dirs = glob.glob(f"{glob.escape(capabilities)}/*/mig/*")
     # The stamp tells an instance from an earlier one with the same id.
-    instances = [
-        (path, files.stamp(path), files.list_names(path))
-        for gpu in files.list_names(capabilities)
-        for name in files.list_names(f"{capabilities}/{gpu}/mig")
-        if (path := f"{capabilities}/{gpu}/mig/{name}")
-    ]
+    instances = {path: (files.stamp(path), files.list_names(path)) for path in instance_dirs}
     majors = {name: major for name, major in procfs.majors(root).items() if "nvidia" in name}
     return driver, drm, instances, majors
 
@@ -161,19 +158,6 @@ class Watcher(ABC):
         yield version is not None and version != self._modules_loaded_for
         self._modules_loaded_for = version
 
-    def _wake_on_uevents(self) -> None:
-        """Has modules, PCI devices and DRM nodes noticed at once. MIG and package upgrades send no event."""
-
-        def on_event(event: Mapping[str, str]) -> None:
-            if "nvidia" in event.get("DEVPATH", "") or event.get("SUBSYSTEM") in ("pci", "drm"):
-                self.wake.set()
-
-        def on_failure(error: Exception) -> None:
-            log = structlog.get_logger()
-            log.warning("no kernel events, so changes are found by polling alone", reason=str(error))
-
-        uevents.listen(on_event, on_failure)
-
 
 class WatchOptions(NamedTuple):
     """What a service needs to know of the node, and where to find it."""
@@ -224,13 +208,12 @@ class NodeWatcher(Watcher):
         self._on_change = on_change
         self._links: topology.Links = {}
         self._linked: set[tuple[str, bool]] = set()
-        self._checked = threading.Condition()
-        self._checks_begun = self._checks_done = 0
+        self._next_check_done = threading.Event()
         self.thread = threading.Thread(target=self._run, name="node", daemon=True)
 
     def start(self) -> None:
         self.thread.start()
-        self._wake_on_uevents()
+        uevents.wake_on_gpu_events(self.wake)
 
     def require(self, options: WatchOptions) -> None:
         """Changes the options. An observation's state tells which it was loaded under."""
@@ -239,22 +222,17 @@ class NodeWatcher(Watcher):
 
     def confirm(self, timeout: float) -> Observation | None:
         """Gives the outcome of a check that begins after this call, or None if that takes too long."""
-        with self._checked:
-            begun = self._checks_begun
-            self.wake.set()
-            in_time = self._checked.wait_for(lambda: self._checks_done > begun, timeout)
-            return self.observation if in_time else None
+        done = self._next_check_done
+        self.wake.set()
+        return self.observation if done.wait(timeout) else None
 
     def _run(self) -> None:
         while True:
-            with self._checked:
-                self.wake.clear()
-                self._checks_begun += 1
+            self.wake.clear()
+            done, self._next_check_done = self._next_check_done, threading.Event()
             before = time.thread_time()
             updated = self.check()
-            with self._checked:
-                self._checks_done = self._checks_begun
-                self._checked.notify_all()
+            done.set()
             # With nowhere to cache, each check searches for the driver's files. That may take 2% of a core.
             pause = 0 if updated else 50 * (time.thread_time() - before)
             self.wake.wait(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
@@ -284,7 +262,10 @@ class NodeWatcher(Watcher):
         if options.links:
             self._read_links(node, settings, warnings)
         on_host = host_settings(self._configured, settings, options.roots)
-        self._publish(Observation(NodeState(options, settings, on_host, node, self._links), refusal=None))
+        observation = Observation(NodeState(options, settings, on_host, node, self._links), refusal=None)
+        if observation != self.observation:
+            structlog.get_logger().info("found", driver=node.driver.version, gpus=len(node.gpus))
+            self._publish(observation)
         return _FAILED_GPU_RETRY_SECONDS if failed else NEVER
 
     def _failed(self, refusal: Refusal, settings: Settings | None) -> None:
@@ -321,9 +302,5 @@ class NodeWatcher(Watcher):
         self._linked = present if found else set()
 
     def _publish(self, observation: Observation) -> None:
-        if observation != self.observation:
-            if observation.state and not observation.problem:
-                node = observation.state.node
-                structlog.get_logger().info("found", driver=node.driver.version, gpus=len(node.gpus))
-            self.observation = observation
-            self._on_change()
+        self.observation = observation
+        self._on_change()

@@ -74,8 +74,8 @@ def test_an_xid_that_comes_after_the_failed_probe_is_not_lost(nvml, monitor, fau
     nvml(also=LATE_XID.format(signal=f"{tmp_path}/xid", uuid="error15"))
     monitor.watch(targets("error15", *others), 0)
     wait_until(lambda: faults.faults)
-    # The watch that saw the failure has no successor for this GPU.
-    monitor.watch(targets("error15", *others, *(uuid + "2" for uuid in others)), 60)
+    # Once further targets are in force, the watch that saw the failure has been replaced.
+    monitor.watch(targets("error15", *others)._replace(timeout=61), 60)
     (tmp_path / "xid").touch()
     wait_until(lambda: faults.faults["error15"].is_fatal)
     assert faults.faults["error15"].xid == 79

@@ -29,11 +29,10 @@ def find_libraries(search: Search, version: str, extra_dirs: tuple[str, ...]) ->
 
     def consider(directory: str, name: str) -> None:
         real = search.file(os.path.join(directory, name))
-        if (
-            real is None
-            or not _suits(os.path.basename(real), version)
-            or (elf := _read(search, real)) is None
-        ):
+        if real is None or not _suits(os.path.basename(real), version):
+            return
+        elf = read_elf_in(search.root, real)
+        if elf is None or elf.machine != ELF_MACHINES[elf.bits]:
             return
         key = (elf.bits, stem(os.path.basename(real)))
         if key not in found or _rank(real, elf, version) > _rank(*found[key], version):
@@ -105,11 +104,6 @@ def _rank(real: str, elf: Elf, version: str) -> tuple[object, ...]:
     name = os.path.basename(real)
     modern = stem(name) == "libnvidia-tls" and any(note.body == _MODERN_TLS for note in elf.notes)
     return name.endswith(version), modern, parse_version(name.partition(".so.")[2]) or ()
-
-
-def _read(search: Search, real: str) -> Elf | None:
-    elf = read_elf_in(search.root, real)
-    return elf if elf and elf.machine == ELF_MACHINES[elf.bits] else None
 
 
 def _library(

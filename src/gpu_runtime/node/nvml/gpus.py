@@ -30,7 +30,8 @@ def describe_all(settings: Settings, driver: Driver) -> GpuReport:
         _failed_gpu(settings, index, answer, known) if known else _working_gpu(settings, index, answer)
         for index, (answer, known) in enumerate(rows)
     )
-    return _report(answers.cuda_version, gpus, [answer for answer, _ in rows])
+    not_asked = frozenset(index for index, (answer, _) in enumerate(rows) if _was_not_asked(answer))
+    return GpuReport(answers.cuda_version, gpus, not_asked)
 
 
 def describe_again(settings: Settings, driver: Driver, gpus: Sequence[Gpu]) -> GpuReport:
@@ -42,7 +43,8 @@ def describe_again(settings: Settings, driver: Driver, gpus: Sequence[Gpu]) -> G
         else _working_gpu(settings, gpu.index, answer)
         for gpu in gpus
     )
-    return _report(answers.cuda_version, current, [answers.by_gpu[gpu.uuid] for gpu in gpus])
+    not_asked = frozenset(gpu.index for gpu in gpus if _was_not_asked(answers.by_gpu[gpu.uuid]))
+    return GpuReport(answers.cuda_version, current, not_asked)
 
 
 def match_with_procfs(
@@ -60,8 +62,7 @@ def match_with_procfs(
     if len(undescribed) > failure_count:
         # Inside a container, NVML omits the GPUs that were not granted. Those have no node, and are not ours.
         undescribed = [gpu for gpu in undescribed if os.path.exists(under(dev_root, gpu_path(gpu)))]
-    some_were_dropped = len(undescribed) > failure_count
-    if some_were_dropped:
+    if len(undescribed) > failure_count:
         # A GPU that NVML drops from its list gets its place back, or the indices after it would shift.
         by_bus_id = {answer["bus_id"]: answer for answer in described}
         by_bus_id |= {gpu.bus_id: Failure("NVML does not list it") for gpu in undescribed}
@@ -77,20 +78,13 @@ def _pci_slot(bus_id: str) -> str:
     return bus_id.rpartition(".")[0]
 
 
-def _report(cuda_version: str, gpus: tuple[Gpu, ...], answers: list[Any]) -> GpuReport:
-    not_asked = frozenset(
-        gpu.index
-        for gpu, answer in zip(gpus, answers, strict=True)
-        if isinstance(answer, Failure) and answer.kind == client.NOT_ASKED
-    )
-    return GpuReport(cuda_version, gpus, not_asked)
+def _was_not_asked(answer: object) -> bool:
+    return isinstance(answer, Failure) and answer.kind == client.NOT_ASKED
 
 
 def _working_gpu(settings: Settings, index: int, answer: dict[str, Any]) -> Gpu:
-    fields: dict[str, Any] = answer | {
-        "mig_devices": tuple(MigDevice(**mig) for mig in answer["mig_devices"])
-    }
-    return Gpu(**fields, index=index, numa_node=procfs.numa_node(settings.host_root, answer["bus_id"]))
+    gpu = Gpu(**answer, index=index, numa_node=procfs.numa_node(settings.host_root, answer["bus_id"]))
+    return gpu._replace(mig_devices=tuple(MigDevice(**mig) for mig in answer["mig_devices"]))
 
 
 def _failed_gpu(settings: Settings, index: int, failure: Failure, known: ProcfsGpu) -> Gpu:

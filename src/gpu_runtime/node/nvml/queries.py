@@ -42,8 +42,7 @@ _EVENT_WAIT_MILLISECONDS = 5000
 
 
 def run(name: str, question: Question, libraries: list[str], send: Send) -> None:
-    """Starts NVML, which is the first of `libraries`, and runs one query."""
-    query = QUERIES[name]
+    """Starts NVML, which is the first of `libraries`, and runs one query. An error here is no one GPU's."""
     try:
         for companion in libraries[1:]:
             with contextlib.suppress(OSError):
@@ -52,13 +51,12 @@ def run(name: str, question: Question, libraries: list[str], send: Send) -> None
         ctypes.CDLL(libraries[0])
         pynvml.nvmlInit()
         cuda, count = pynvml.nvmlSystemGetCudaDriverVersion(), pynvml.nvmlDeviceGetCount()
+        send(cuda=f"{cuda // 1000}.{cuda % 1000 // 10}", count=count)
+        if question["gpus"] is None:
+            question["gpus"] = range(count)
+        QUERIES[name](question, send)
     except (OSError, pynvml.NVMLError) as error:
         send(failure=_failure(error))
-        return
-    send(cuda=f"{cuda // 1000}.{cuda % 1000 // 10}", count=count)
-    if question["gpus"] is None:
-        question["gpus"] = range(count)
-    query(question, send)
 
 
 def _for_each_gpu(ask: Callable[[Any, Question], object], question: Question, send: Send) -> None:
@@ -89,14 +87,6 @@ def _optional(call: Callable[[], T], default: T) -> T:
         if error.value not in _UNAVAILABLE:
             raise
         return default
-
-
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
-
-
-def _uuid(handle: Any) -> str:
-    return _text(pynvml.nvmlDeviceGetUUID(handle))
 
 
 def _bus_id(pci: Any) -> str:
@@ -132,9 +122,9 @@ def _describe(handle: Any, _: Question) -> dict[str, Any]:
     migs = _mig_handles(handle) if mig_mode else {}
     return {
         "minor": pynvml.nvmlDeviceGetMinorNumber(handle),
-        "uuid": _uuid(handle),
+        "uuid": pynvml.nvmlDeviceGetUUID(handle),
         "bus_id": _bus_id(pynvml.nvmlDeviceGetPciInfo(handle)),
-        "name": _text(pynvml.nvmlDeviceGetName(handle)),
+        "name": pynvml.nvmlDeviceGetName(handle),
         "brand": _BRAND_BY_NUMBER.get(brand, "unknown"),
         "compute_capability": "{}.{}".format(*capability),
         "memory": _memory(handle),
@@ -147,8 +137,8 @@ def _describe(handle: Any, _: Question) -> dict[str, Any]:
 def _describe_mig(index: int, handle: Any) -> dict[str, Any]:
     return {
         "index": index,
-        "uuid": _uuid(handle),
-        "profile": _text(_optional(lambda: pynvml.nvmlDeviceGetName(handle), "")).partition(" MIG ")[2],
+        "uuid": pynvml.nvmlDeviceGetUUID(handle),
+        "profile": _optional(lambda: pynvml.nvmlDeviceGetName(handle), "").partition(" MIG ")[2],
         "gpu_instance": pynvml.nvmlDeviceGetGpuInstanceId(handle),
         "compute_instance": pynvml.nvmlDeviceGetComputeInstanceId(handle),
         "memory": _memory(handle),
@@ -160,7 +150,7 @@ def _details(handle: Any, _: Question) -> dict[str, Any]:
     migs = {}
     for mig in _mig_handles(handle).values() if _mig_mode(handle) else ():
         with contextlib.suppress(pynvml.NVMLError):
-            migs[_uuid(mig)] = _mig_details(handle, mig)
+            migs[pynvml.nvmlDeviceGetUUID(mig)] = _mig_details(handle, mig)
     return {"architecture": _optional(lambda: pynvml.nvmlDeviceGetArchitecture(handle), 0), "migs": migs}
 
 
@@ -195,11 +185,7 @@ def _watch(question: Question, send: Send) -> None:
     """
     handles: dict[str, Any] = {}
     uuid_by_handle: dict[bytes, str] = {}
-    try:
-        events = _optional(pynvml.nvmlEventSetCreate, None)
-    except pynvml.NVMLError as error:
-        send(failure=_failure(error))
-        return
+    events = _optional(pynvml.nvmlEventSetCreate, None)
 
     def subscribe(uuid: str) -> None:
         handle = handles[uuid] = _handle_of(uuid)
@@ -230,7 +216,7 @@ def _relay_xids(events: Any, uuid_by_handle: dict[bytes, str], send: Send) -> No
         try:
             event = pynvml.nvmlEventSetWait_v2(events, _EVENT_WAIT_MILLISECONDS)
             # A GPU that has fallen off the bus can no longer tell its UUID.
-            uuid = uuid_by_handle.get(bytes(event.device)) or _uuid(event.device)
+            uuid = uuid_by_handle.get(bytes(event.device)) or pynvml.nvmlDeviceGetUUID(event.device)
         except pynvml.NVMLError as error:
             # The error does not say which GPU has failed. The next probe will.
             if error.value != pynvml.NVML_ERROR_TIMEOUT:
@@ -251,7 +237,7 @@ def _probe(handle: Any) -> list[str] | None:
     # An instance that is destroyed meanwhile is no fault of the GPU.
     with contextlib.suppress(pynvml.NVMLError):
         for mig in _mig_handles(handle).values():
-            uuids.append(_uuid(mig))
+            uuids.append(pynvml.nvmlDeviceGetUUID(mig))
     return uuids
 
 
