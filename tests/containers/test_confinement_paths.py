@@ -36,7 +36,6 @@ ROUTES = [
     (CDI_HOOKS, "merge"),
 ]
 HWCAPS_COPY = f"{LIBRARY_DIRECTORY}/glibc-hwcaps/x86-64-v2/libcuda.so.1"
-MS_REMOUNT = 0x20
 DROP_IN = "/etc/ld.so.conf.d/00-0-gpu-runtime.conf"
 # ldconfig reads these to the end, and so may have to be stopped.
 CONF_FILES = (DROP_IN, "/etc/ld.so.conf.d/image.conf", "/etc/ld.so.conf.d/00-0-cuda-compat.conf")
@@ -384,12 +383,9 @@ def test_a_link_in_a_volume_does_not_lead_a_hooks_mount_over_the_kernels_files(l
 @pytest.mark.parametrize("way", ["wrapper", CDI_HOOKS])
 def test_a_name_from_the_image_cannot_forge_a_message(lab, way):
     with lab.bundle() as bundle:
-        # Its SONAME link cannot be made, and the refusal names the library.
-        directory = bundle.rootfs / "opt/read-only"
-        directory.mkdir()
-        (bundle.rootfs / "etc/ld.so.conf").write_text("/opt/read-only\n")
-        compile_library(directory / "libtool.so.2.\x1b[2J\nforged.1", "libtool.so.2.\x1b[2J\nforged")
-        kernel.bind(directory, directory)
-        kernel.mount("", directory, flags=kernel.MS_BIND | os.ST_RDONLY | MS_REMOUNT)
+        # Its SONAME is a byte too long for a link's name, and the refusal names that link.
+        (bundle.rootfs / "etc/ld.so.conf").write_text("/opt/tool\n")
+        soname = "libtool.so.2.\x1b[2J\nforged".ljust(256, "x")
+        compile_library(bundle.rootfs / "opt/tool/libtool.so.2.1", soname)
 
         assert "forged" in lab.start(way, bundle)
