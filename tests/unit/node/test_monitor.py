@@ -69,16 +69,16 @@ def watch(monitor, faults):
     return watch
 
 
-@pytest.mark.parametrize("others", [(), ("a",)], ids=["the only GPU", "one of two"])
-def test_an_xid_that_comes_after_the_failed_probe_is_not_lost(nvml, monitor, faults, tmp_path, others):
-    nvml(also=LATE_XID.format(signal=f"{tmp_path}/xid", uuid="error15"))
-    monitor.watch(targets("error15", *others), 0)
-    wait_until(lambda: faults.faults)
-    # Once further targets are in force, the watch that saw the failure has been replaced.
-    monitor.watch(targets("error15", *others)._replace(timeout=61), 60)
+@pytest.mark.parametrize("others", [(), ("b",)], ids=["with no successor", "with one"])
+def test_an_xid_that_a_replaced_watch_relays_late_is_not_lost(nvml, monitor, faults, tmp_path, others):
+    nvml(also=LATE_XID.format(signal=f"{tmp_path}/xid", uuid="a"))
+    before = targets("a", *others)
+    monitor.watch(before, 60)
+    lost, *rest = before.gpus
+    monitor.watch(before._replace(gpus=(lost._replace(fault="GPU is lost"), *rest)), 60)
     (tmp_path / "xid").touch()
-    wait_until(lambda: faults.faults["error15"].is_fatal)
-    assert faults.faults["error15"].xid == 79
+    wait_until(lambda: faults.faults["a"].is_fatal)
+    assert faults.faults["a"].xid == 79
 
 
 def test_an_xid_that_two_watches_hear_is_counted_once(nvml, monitor, faults, tmp_path):
