@@ -14,7 +14,7 @@ from gpu_runtime.simulator import build_node
 from tests.harness import images
 from tests.harness.bundles import bind_mount
 from tests.harness.caller import Caller
-from tests.harness.witness import build_witness, read_handover
+from tests.harness.fake_runc import build_fake_runc, read_handover
 
 _MEMORY_SAMPLES = 5
 
@@ -108,8 +108,10 @@ def _check_the_grant(bench, setup, contender):
 
 def _peak_mib(bench):
     """The wrapper's largest resident size up to its exec, which a tiny stand-in for runc reads."""
-    setup, witness = MEMORY_CASE.setup, build_witness(bench.directory / "witness")
-    launcher = contenders.install(bench.directory / "witnessed", bench.node(setup.node_gpus), witness).path
+    setup, fake_runc = MEMORY_CASE.setup, build_fake_runc(bench.directory / "fake_runc")
+    launcher = contenders.install(
+        bench.directory / "fake_runc_launcher", bench.node(setup.node_gpus), fake_runc
+    ).path
     peaks = []
     for _ in range(1 + _MEMORY_SAMPLES):
         with bench.bundle(setup) as bundle:

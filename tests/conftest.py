@@ -45,7 +45,6 @@ END_TO_END_FOLDERS = ("kubernetes", "engines", "packaging", "upgrade")
 
 def pytest_addoption(parser):
     parser.addoption("--no-sandbox", action="store_true", help="stay on the host; container tests skip")
-    parser.addoption("--in-memory", action="store_true", help="ignored")  # TRANSITIONAL
     parser.addoption(
         "--runtime", choices=("runc", "crun"), default="runc", help="for tests not marked every_runtime"
     )
@@ -313,13 +312,3 @@ def run_container(make_container):
 def refuse(make_container):
     """Like `make_container`, for one that must fail to be created. Gives the Refusal."""
     return lambda *bundle, **options: make_container(*bundle, **options).refusal()
-
-
-@pytest.fixture(scope="session")  # TRANSITIONAL
-def witness(fake_runc):
-    return fake_runc
-
-
-@pytest.fixture  # TRANSITIONAL
-def witnessed(fake_runc_launcher):
-    return fake_runc_launcher

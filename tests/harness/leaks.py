@@ -6,8 +6,6 @@ from pathlib import Path
 from tests.harness import cgroups
 from tests.harness.waiting import wait_for
 
-eventually = wait_for  # TRANSITIONAL
-
 
 def processes():
     """Command lines by pid, without those that have ended."""

@@ -4,12 +4,11 @@ The wrapper is the reference. Any other way gives the same device nodes and the 
 out of the comparison, except as DIFFERENCES says.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
 
-from tests.harness.inspection import MODESET_NODE, drm_nodes_of, view_of
+from tests.harness.inspection import MODESET_NODE, view_of
 from tests.harness.ways_in import CDI, CONTAINER_CLI, DEVICE_PLUGIN, PRESTART, WRAPPER
 
 
@@ -19,16 +18,6 @@ class Difference(NamedTuple):
     why: str = ""
     capabilities: str | None = None  # it gives what the wrapper gives for these, whichever were asked for
     more_nodes: frozenset = frozenset()
-    fewer_nodes: Callable = lambda node, case: set()
-
-
-def _drm_addresses_under_all(node, case):
-    """The names in /dev/dri/by-path that `all` gives for partitioned GPUs with no graphics instance."""
-    partitioned = [gpu for gpu in node.gpus if gpu.mig_devices and case.devices == "all"]
-    without_graphics = [
-        gpu for gpu in partitioned if not any("gfx" in mig.profile for mig in gpu.mig_devices)
-    ]
-    return {path for gpu in without_graphics for path in drm_nodes_of(gpu) if "/by-path/" in path}
 
 
 DIFFERENCES = {
@@ -36,10 +25,8 @@ DIFFERENCES = {
     PRESTART: Difference(),
     CONTAINER_CLI: Difference(),
     CDI: Difference(
-        "a spec is written before any container has said which capabilities it wants; and its hook sees only "
-        "nodes, so it takes a partitioned GPU under `all` for just its MIG devices",
+        "a spec is written before any container has said which capabilities it wants",
         capabilities="all",
-        fewer_nodes=_drm_addresses_under_all,
     ),
     DEVICE_PLUGIN: Difference(
         "the kubelet does not tell the plugin a container's capabilities, so passDeviceSpecs names every control node",
@@ -80,7 +67,7 @@ def assert_parity(way, case, container, node, run_by_wrapper):
     reference = run_by_wrapper(case.devices, difference.capabilities or case.capabilities)
     expected = view_of(reference, node)
     assert all(expected.nodes.values()) and expected.listed, "the reference itself has no working GPU"
-    paths = (expected.nodes.keys() | difference.more_nodes) - difference.fewer_nodes(node, case)
+    paths = expected.nodes.keys() | difference.more_nodes
     expected = expected._replace(nodes=dict.fromkeys(paths, True))
 
     actual = view_of(container, node)

@@ -9,10 +9,10 @@ def asking_for(devices, capabilities=None):
     return env if capabilities is None else env | {"NVIDIA_DRIVER_CAPABILITIES": capabilities}
 
 
-def gpu_minors(spec, node=None):  # TRANSITIONAL: node will be required
+def gpu_minors(spec, node):
     """The minors of the GPUs that the cgroup rules allow, without nvidiactl and nvidia-modeset."""
     rules = spec["linux"].get("resources", {}).get("devices", [])
-    major = node.majors["nvidia"] if node else 195  # TRANSITIONAL
+    major = node.majors["nvidia"]
     return {rule["minor"] for rule in rules if rule["allow"] and rule.get("major") == major} - {254, 255}
 
 

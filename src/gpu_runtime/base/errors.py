@@ -30,8 +30,8 @@ class Refusal(Exception):
     - `code` is stable, and has the form STEP.WHAT, as in `node.libraries-mismatch`.
     """
 
-    def __init__(self, cause: str, *, cure: str = "", code: str = "") -> None:
-        super().__init__(f"{cause}. {cure}".rstrip() if code else cause)  # TRANSITIONAL: no code
+    def __init__(self, cause: str, *, cure: str, code: str) -> None:
+        super().__init__(f"{cause}. {cure}")
         self.cause, self.cure, self.code = cause, cure, code
 
     @property

@@ -61,8 +61,11 @@ def index_by_name(gpus: tuple[Gpu, ...]) -> dict[str, Accelerator]:
 def _ids_behind(paths: frozenset[str], node: Node) -> tuple[DeviceId, ...]:
     """Names the accelerators whose nodes are all among `paths`. A GPU's MIG devices stand in for it."""
     present = [found for found in accelerators_of(node.gpus) if paths.issuperset(node_paths(node, found))]
-    split = {found.gpu.index for found in present if found.mig}
-    meant = [found for found in present if found.mig or found.gpu.index not in split]
+    split = {found.gpu for found in present if found.mig}
+    # A GPU's DRM nodes come with the whole GPU, or else only with a graphics instance.
+    with_drm = {gpu for gpu in split if paths.intersection(node.devices.drm.get(gpu.bus_id, ()))}
+    split -= with_drm - {gpu for gpu, mig in present if mig and "gfx" in mig.profile}
+    meant = [found for found in present if found.mig or found.gpu not in split]
     if len({found.gpu.index for found in meant}) == len(node.gpus):
         # Every GPU is there, as for `all`, so one that has failed must not stop the others.
         meant = [found for found in meant if not found.gpu.fault] or meant

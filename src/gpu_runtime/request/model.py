@@ -57,10 +57,6 @@ class Request(NamedTuple):
         return any(part in path for part in self.unwanted_files)
 
     @property
-    def wants_all(self) -> bool:
-        return any(device_id.key == "all" for device_id in self.ids)
-
-    @property
     def wants_compute(self) -> bool:
         return not self.capabilities.isdisjoint(("compute", "video"))
 

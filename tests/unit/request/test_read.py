@@ -64,7 +64,7 @@ def test_sources_and_their_precedence(env, mounted, options, ids):
 @pytest.mark.parametrize("env", [{DEVICES: "all"}, {"A": "all"}, {"CUDA_VERSION": "8.0"}])
 def test_the_environment_can_be_limited_to_privileged_containers(env):
     warnings = []
-    assert read(env, privileged=True, warnings=warnings, **STRICT | SWARM).wants_all
+    assert read(env, privileged=True, warnings=warnings, **STRICT | SWARM).ids == (("all", "all"),)
     assert read(env, warnings=warnings, **STRICT | SWARM) is None
     assert ["lacks CAP_SYS_ADMIN" in each for each in warnings] == [True]
 

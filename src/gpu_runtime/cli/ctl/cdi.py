@@ -63,7 +63,11 @@ def generate(
     """
     path = str(output.absolute()) if output else ""
     if encoding not in (None, "yaml", "json"):
-        raise Refusal(f"--format is {encoding}, but must be yaml or json", code="command.bad-flag")
+        raise Refusal(
+            f"--format is {encoding}, but must be yaml or json",
+            cure="Use one of those.",
+            code="command.bad-flag",
+        )
     if path and publish.encoding_of(path) != (encoding or publish.encoding_of(path)):
         cause = f"--format is {encoding}, but --output is {output}"
         raise Refusal(cause, cure="Make them agree, or leave out --format.", code="command.bad-flag")

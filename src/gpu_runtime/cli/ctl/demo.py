@@ -39,8 +39,7 @@ def demo(
     """Start a container with one GPU, and show its confinement.
 
     The container is real, and can reach no other GPU. It uses this node's GPUs if a driver is loaded, and
-    otherwise a simulated node. Where it cannot start containers,
-    it says why and shows a dry run.
+    otherwise a simulated node. Where it cannot start containers, it says why and shows a dry run.
 
     \b
     Example:
@@ -67,7 +66,9 @@ def demo(
         dry_run = probe.call_wrapper(config, "--dry-run", "--bundle", str(bundle))
         if dry_run.returncode:
             said = dry_run.stderr.strip().removeprefix("gpu-runtime: ")
-            raise Refusal(said.rstrip("."), code="command.demo-refused")
+            raise Refusal(
+                said.rstrip("."), cure="`gpu-runtime-ctl doctor` may say more.", code="command.demo-refused"
+            )
         _show_grant(node, gpu, dry_run.stdout)
         obstacle = _obstacle(settings) or _run(config, bundle, gpu, other)
         if obstacle:

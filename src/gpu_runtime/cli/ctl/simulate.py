@@ -18,8 +18,10 @@ def build(directory: Path, profile: str, layout: str = "ubuntu") -> SimulatedNod
     try:
         return build_node(directory.absolute(), profile, layout=layout)
     except SimulatorError as error:
-        # The simulator shares no code with us, so its message has the cure in it.
-        raise Refusal(str(error).rstrip("."), code="command.cannot-simulate") from error
+        cause = str(error).rstrip(".")
+        raise Refusal(
+            cause, cure="See `gpu-runtime-ctl simulate --help`.", code="command.cannot-simulate"
+        ) from error
 
 
 def simulate(

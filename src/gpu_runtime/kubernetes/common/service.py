@@ -14,7 +14,7 @@ Threads
 
 Locks
 
-- Within the process, the fault store, the watcher, the monitor, a device plugin's `Servicer`, and the DRA driver's
+- Within the process, the fault store, the monitor, a device plugin's `Servicer`, and the DRA driver's
   `PoolCache` and `Preparer` each have one, and no thread holds two. Only the `PoolCache`'s is held while NVML is
   asked, so Allocate and NodeUnprepareResources never wait for that.
 - Between processes, `Ownership` locks each GPU that a service offers, and a DRA driver locks its own directory.

@@ -1,5 +1,0 @@
-"""TRANSITIONAL: see the map in __init__.py."""
-
-# ruff: noqa
-from tests.harness.inspection import *
-from tests.harness.specs import *

@@ -1,4 +1,0 @@
-"""TRANSITIONAL: see the map in __init__.py."""
-
-# ruff: noqa
-from tests.harness.prerequisites import *
