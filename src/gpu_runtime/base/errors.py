@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
 # The parts of the product that can refuse. The first seven are the steps of a start, in order.
 STEPS = (
     "configuration",  # reading our settings, or a service's
@@ -47,6 +51,13 @@ class Refusal(Exception):
 def quoted(text: str, limit: int = 80) -> str:
     """Quotes text from an image or a user, so that it can neither flood a message nor steer a terminal."""
     return ascii(text if len(text) <= limit else text[:limit] + "...")
+
+
+def listed(items: Iterable[object], most: int = 4) -> str:
+    """Joins the first few items, and counts the rest."""
+    names = [str(item) for item in items]
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
 
 
 def reason(error: BaseException) -> str:

@@ -7,7 +7,7 @@ import stat
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.linux.files import status_of
-from gpu_runtime.oci.apply import hook_entry, json_object
+from gpu_runtime.oci.apply import hook_entry, json_object, node_entry
 from gpu_runtime.oci.spec import is_bind
 from gpu_runtime.plan.edits import Edits, Hook, MountEdit, NodeEdit
 from gpu_runtime.plan.model import Variable
@@ -23,17 +23,7 @@ _REASON = "a CDI device"
 def to_cdi(edits: Edits) -> Spec:
     """Spells edits as a `containerEdits` object."""
     nodes = [
-        json_object(
-            path=node.path,
-            hostPath=node.source if node.source != node.path else None,
-            type=node.type,
-            major=node.major,
-            minor=node.minor,
-            fileMode=node.mode,
-            uid=node.uid,
-            gid=node.gid,
-        )
-        for node in edits.nodes
+        node_entry(node, hostPath=node.source if node.source != node.path else None) for node in edits.nodes
     ]
     sections = {
         "env": [f"{variable.name}={variable.value}" for variable in edits.env],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from gpu_runtime.base.errors import Refusal, quoted
+from gpu_runtime.base.errors import Refusal, listed, quoted
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.cdi.edits import from_cdi
 from gpu_runtime.linux import cache, files
@@ -116,8 +116,7 @@ def _unresolved(registry: Registry, name: str) -> Refusal:
         return Refusal(cause, cure="Remove one of them.", code="plan.cdi-conflict")
     siblings = [other.partition("=")[2] for other in registry.devices if other.startswith(kind + "=")]
     if siblings:
-        more = ", ..." if len(siblings) > _MOST_LISTED else ""
-        cause = f"{asked}, but that kind has only {', '.join(siblings[:_MOST_LISTED])}{more}"
+        cause = f"{asked}, but that kind has only {listed(siblings, _MOST_LISTED)}"
     else:
         cause = f"{asked}, but no spec in {' or '.join(registry.directories)} defines that kind"
     if registry.broken:

@@ -99,6 +99,12 @@ def json_object(**fields: object) -> Spec:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in given}
 
 
+def node_entry(node: NodeEdit, **more: object) -> Spec:
+    """Spells a node as both OCI and CDI specs do."""
+    numbers = json_object(type=node.type, major=node.major, minor=node.minor, fileMode=node.mode)
+    return json_object(path=node.path, **more, **numbers, uid=node.uid, gid=node.gid)
+
+
 def hook_entry(hook: Hook) -> Spec:
     """Spells a hook as both OCI and CDI specs do."""
     return json_object(path=hook.path, args=hook.args, env=hook.env, timeout=hook.timeout)
@@ -114,12 +120,4 @@ def _device(node: NodeEdit, container: Container) -> Spec:
     """Spells a node for linux.devices. One with no owner goes to the container's user, as CDI says."""
     uid = (container.user[0] or None) if node.uid is None else node.uid
     gid = (container.user[1] or None) if node.gid is None else node.gid
-    return json_object(
-        path=node.path,
-        type=node.type,
-        major=node.major,
-        minor=node.minor,
-        fileMode=node.mode,
-        uid=uid,
-        gid=gid,
-    )
+    return node_entry(node._replace(uid=uid, gid=gid))

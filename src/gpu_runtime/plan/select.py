@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.errors import Refusal, listed
 from gpu_runtime.node.model import Accelerator, Gpu, Node, accelerators_of
 from gpu_runtime.plan.devices import node_paths
 from gpu_runtime.request.model import DeviceId, Request
@@ -91,20 +91,17 @@ def _unknown(source: str, asked: DeviceId, gpus: tuple[Gpu, ...]) -> Refusal:
             f"{one.name} ({one.uuid})" if by_uuid else one.name for one in accelerators_of(gpus) if one.mig
         ]
         wanted = f"MIG device {asked.text}"
-        has = f"MIG devices {_listed(names)}" if names else "no MIG devices"
+        has = f"MIG devices {listed(names, _MOST_LISTED)}" if names else "no MIG devices"
     elif asked.key.isdigit():
         wanted = f"GPU {asked.text}"
         has = "only GPU 0" if len(gpus) == 1 else f"GPUs 0-{len(gpus) - 1}"
     else:
         wanted = asked.text if by_uuid else f"the GPU at {asked.text}"
-        has = _listed([f"GPU {gpu.index} ({gpu.uuid if by_uuid else gpu.bus_id})" for gpu in gpus])
+        has = listed(
+            (f"GPU {gpu.index} ({gpu.uuid if by_uuid else gpu.bus_id})" for gpu in gpus), _MOST_LISTED
+        )
     cause = f"{source} asks for {wanted}, but this node has {has}"
     return Refusal(cause, cure="See `gpu-runtime-ctl list`.", code="devices.unknown")
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def check_requirements(request: Request, node: Node, accelerators: tuple[Accelerator, ...]) -> None:

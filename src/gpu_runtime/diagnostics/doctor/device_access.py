@@ -6,16 +6,9 @@ import os
 import shlex
 from collections.abc import Iterator
 
+from gpu_runtime.base.errors import listed
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.diagnostics.doctor.finding import (
-    FAILURE,
-    WARNING,
-    Finding,
-    failure,
-    listed,
-    ok,
-    warning,
-)
+from gpu_runtime.diagnostics.doctor.finding import FAILURE, WARNING, Finding, failure, ok, warning
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import files
 from gpu_runtime.linux.mounts import read_mounts

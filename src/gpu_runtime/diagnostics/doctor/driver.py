@@ -5,14 +5,13 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 
-from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.errors import Refusal, listed
 from gpu_runtime.diagnostics.doctor.finding import (
     FAILURE,
     WARNING,
     Finding,
     counted,
     failure,
-    listed,
     ok,
     refused,
     skipped,

@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from gpu_runtime.base.errors import reason
+from gpu_runtime.base.errors import listed, reason
 from gpu_runtime.cdi.generate import KIND
 from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.diagnostics.doctor.engine_api import SECONDS, CriNotServed, Runtimes
@@ -16,7 +16,6 @@ from gpu_runtime.diagnostics.doctor.finding import (
     WARNING,
     Finding,
     failure,
-    listed,
     ok,
     refused,
     skipped,

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpu_runtime.base.errors import Refusal
 
 OK, WARNING, FAILURE, SKIPPED = STATUSES = ("ok", "warning", "failure", "skipped")
-
-_MOST_LISTED = 4
 
 
 class Finding(NamedTuple):
@@ -43,13 +40,6 @@ def skipped(id: str, cause: str, cure: str = "") -> Finding:
 def refused(id: str, refusal: Refusal, command: str = "", status: str = FAILURE) -> Finding:
     """Reports a refusal's cause and cure as a finding."""
     return Finding(id, status, refusal.cause, refusal.cure, command)
-
-
-def listed(items: Iterable[object]) -> str:
-    """Joins the first few items, and counts the rest."""
-    names = [str(item) for item in items]
-    more = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def counted(number: int, noun: str) -> str:

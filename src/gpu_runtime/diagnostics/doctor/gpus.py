@@ -5,17 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from gpu_runtime.base.errors import Refusal
-from gpu_runtime.diagnostics.doctor.finding import (
-    Finding,
-    counted,
-    failure,
-    listed,
-    ok,
-    refused,
-    skipped,
-    warning,
-)
+from gpu_runtime.base.errors import Refusal, listed
+from gpu_runtime.diagnostics.doctor.finding import Finding, counted, failure, ok, refused, skipped, warning
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import files, identity
 from gpu_runtime.linux.processes import list_processes, others_are_hidden

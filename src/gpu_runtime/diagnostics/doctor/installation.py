@@ -7,7 +7,7 @@ import shlex
 import subprocess
 from collections.abc import Iterator
 
-from gpu_runtime.base.errors import Refusal, reason
+from gpu_runtime.base.errors import Refusal, listed, reason
 from gpu_runtime.cdi import generate
 from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.config.keys import KEYS
@@ -19,7 +19,6 @@ from gpu_runtime.diagnostics.doctor.finding import (
     WARNING,
     Finding,
     failure,
-    listed,
     ok,
     refused,
     skipped,
