@@ -37,7 +37,7 @@ def read_config(path: str) -> bytes:
     except OSError as error:
         raise Refusal(
             f"cannot read the configuration {reason(error)}",
-            cure=f"Restore it, or name another in {VARIABLE} and run `gpu-runtime-ctl install` again.",
+            cure=f"Check the path. To change the launchers' file, set {VARIABLE} and run `gpu-runtime-ctl install`.",
             code="configuration.unreadable",
         ) from error
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ def parse_config(path: str, data: bytes) -> Parsed:
     except ValueError as error:
         raise Refusal(
             f"the configuration {path} is not valid: {str(error).rstrip('.')}",
-            cure="Correct it, then check it with `gpu-runtime-ctl config`.",
+            cure=f"Correct it, then check it with `gpu-runtime-ctl config {shlex.quote(path)}`.",
             code="configuration.invalid",
         ) from error
 

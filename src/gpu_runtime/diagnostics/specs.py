@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from typing import NamedTuple
 
@@ -47,7 +48,8 @@ def _judge(path: str, registry: Registry, node: Node | None) -> Verdict:
     try:
         spec = registry.specs.get(path) or read_spec(path)
     except ValueError as error:
-        kind, cure = _stated_kind(path), "Correct or remove it: engines pass it over."
+        kind = _stated_kind(path)
+        cure = "Correct or remove it: engines pass it over." if os.path.lexists(path) else "Check the path."
         return Verdict(path, kind, "invalid", (str(error),), cure, _rewrite_command(path, kind))
     kind = spec["kind"]
     if others := {other for files in registry.conflicts.values() if path in files for other in files} - {

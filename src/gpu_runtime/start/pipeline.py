@@ -44,7 +44,7 @@ def decide(
     dry_run: bool = False,
     load_modules: bool = True,
 ) -> Decision:
-    """Plans what a container gets. Every refusal that can be foreseen is raised here."""
+    """Plans what a container gets, and refuses a request that this node or this image cannot meet."""
     warnings = progress.warnings
     node = progress.node = load_node(
         settings, scope_of(request), warnings, change_host=load_modules and not dry_run

@@ -43,7 +43,9 @@ def install(
         Path | None,
         typer.Option(metavar="DIR", help="The launchers' directory.", show_default=default_bin_dir()),
     ] = None,
-    name: Annotated[str, typer.Option(help="What the engine calls the runtime.")] = "nvidia",
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="What the engine calls the runtime.")
+    ] = "nvidia",
     set_as_default: Annotated[
         bool, typer.Option("--set-as-default", help="Use it for containers that name no runtime.")
     ] = False,

@@ -34,9 +34,12 @@ def check(host: Host) -> Iterator[Finding]:
     at_hand = filter(_launcher_text, [os.path.join(default_bin_dir(), WRAPPER), *find_programs(WRAPPER)])
     paths = {os.path.realpath(path): named.get(path, "") for path in (*at_hand, *named)}
     if not paths:
-        cure = "Write them, and name your engine with --engine."
+        cause = f"found no launcher in {default_bin_dir()}, on PATH, or named by an engine"
         yield warning(
-            "launchers.none", "the launchers are not installed", cure, "sudo gpu-runtime-ctl install"
+            "launchers.none",
+            cause,
+            "Write them, and name your engine with --engine.",
+            "sudo gpu-runtime-ctl install",
         )
     for path, caller in paths.items():
         yield from list(_faults(host, path, caller)) or [

@@ -49,7 +49,7 @@ def choose_configs(
     chosen = {}
     for result in allocation.results:
         if parameters := _last_that_applies(allocation.configs, result, accelerators[result.device]):
-            _check_sharing(parameters)
+            _strategy_of(parameters)
             chosen[result.device] = parameters
     return chosen
 
@@ -57,7 +57,7 @@ def choose_configs(
 def apply_configs(record: PreparedClaim, accelerators: Mapping[str, Accelerator]) -> dict[str, Edits]:
     """Applies a claim's configuration, and gives the edits for each device. The record must be stored already."""
     return {
-        device: _check_sharing(parameters).apply(record.claim, accelerators[device], parameters)
+        device: _strategy_of(parameters).apply(record.claim, accelerators[device], parameters)
         for device, parameters in record.configs.items()
     }
 
@@ -65,7 +65,7 @@ def apply_configs(record: PreparedClaim, accelerators: Mapping[str, Accelerator]
 def undo_configs(record: PreparedClaim) -> None:
     """Undoes whatever `apply_configs` may have done for this record."""
     for device, parameters in reversed(record.configs.items()):
-        _check_sharing(parameters).undo(record.claim, record.uuids[device], parameters)
+        _strategy_of(parameters).undo(record.claim, record.uuids[device], parameters)
 
 
 def _last_that_applies(
@@ -112,7 +112,7 @@ def _read_parameters(value: object) -> Parameters:
     return _checked(typed, table(_TYPE | {"sharing": object}), "parameters")
 
 
-def _check_sharing(parameters: object) -> Strategy:
+def _strategy_of(parameters: object) -> Strategy:
     """Refuses an entry whose sharing is not honoured, and otherwise gives its strategy."""
     entry = _read_parameters(parameters)
     sharing = _checked(entry.get("sharing"), _SHARING[entry["kind"]], "sharing")

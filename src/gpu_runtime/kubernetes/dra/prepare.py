@@ -225,7 +225,10 @@ class Preparer:
     def _commit(
         self, record: PreparedClaim, earlier: PreparedClaim | None, pool: Pool, accelerators: ByName
     ) -> None:
-        """Takes the three steps of a prepare, in place of `earlier`. A new claim that fails leaves nothing."""
+        """Writes the record, applies the configuration and writes the spec, in place of `earlier`.
+
+        A new claim that fails leaves nothing behind.
+        """
         uid, hook = record.claim.uid, specs.host_hook(pool.state, self._hook_path)
         if earlier and earlier.spec != record.spec:
             _remove_spec(os.path.dirname(earlier.spec), uid)
