@@ -29,6 +29,10 @@ from tests.harness.fake_runc import build_fake_runc
 from tests.harness.launchers import install_launcher
 from tests.harness.prerequisites import lacking
 
+# Once a test has used gRPC, it would start threads in every fork, and a process with threads cannot join a
+# mount namespace, as `harness.forked_start` must.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+
 MARKERS = (
     "node(profile, **options): the simulated node, as arguments of build_node",
     "private: the test changes its node or its launcher, so it gets its own",
