@@ -12,6 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NamedTuple
 else:
+    from _collections import _tuplegetter  # the field descriptor of collections.namedtuple, in C
 
     class _Value(tuple):
         """The base of every declared class: a tuple with the methods of a named one."""
@@ -44,7 +45,7 @@ else:
             return type(self)(**{**self._asdict(), **changes})
 
     class _Declaration(type):
-        """Turns the body of `class X(NamedTuple)` into a subclass of _Value, with a property for each field."""
+        """Turns the body of `class X(NamedTuple)` into a subclass of _Value, with a descriptor for each field."""
 
         def __new__(cls, name, bases, body):
             if not bases:
@@ -52,7 +53,7 @@ else:
             fields = tuple(body["__annotations__"])
             body["_field_defaults"] = {field: body[field] for field in fields if field in body}
             for position, field in enumerate(fields):
-                body[field] = property(lambda self, position=position: self[position])
+                body[field] = _tuplegetter(position, None)
             return type(name, (_Value,), {**body, "_fields": fields, "__slots__": ()})
 
     class NamedTuple(metaclass=_Declaration):
