@@ -13,7 +13,7 @@ import typer
 
 from gpu_runtime import __version__
 from gpu_runtime.base.failure import as_refusal
-from gpu_runtime.cli.ctl import cdi, config, demo, doctor, explain, gpus, install, ps, simulate
+from gpu_runtime.cli.ctl import cdi, config, demo, doctor, explain, gpus, install, ps, simulate, uninstall
 
 app = typer.Typer(
     help="Set up gpu-runtime, and see what it does.",
@@ -29,7 +29,7 @@ app.command("doctor")(doctor.doctor)
 app.command("ps")(ps.ps)
 app.command("config")(config.config)
 app.command("install")(install.install)
-app.command("uninstall")(install.uninstall)
+app.command("uninstall")(uninstall.uninstall)
 app.command("simulate")(simulate.simulate)
 app.add_typer(cdi.app, name="cdi")
 
