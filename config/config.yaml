@@ -79,6 +79,10 @@ requests:
   # can set. If not, it starts with no GPU, and a warning is logged.
   #accept-env-when-unprivileged: true
 
+  # While the setting above is false: whether Docker's --gpus, which no image can give, is honoured all the
+  # same. If not, such a container is refused.
+  #accept-engine-requests: false
+
   # Whether mounting /dev/null on /var/run/nvidia-container-devices/ID asks for that GPU.
   #accept-volume-mounts: false
 
@@ -91,7 +95,8 @@ requests:
   # Give every GPU container all the allowed capabilities, as NVIDIA's toolkit does since 1.18.
   #grant-all-capabilities: false
 
-  # Refuse a container whose NVIDIA_REQUIRE_* conditions this node does not meet.
+  # Refuse a container whose NVIDIA_REQUIRE_* conditions this node does not meet. With `warn` it starts, and a
+  # warning is logged.
   #check-requirements: true
 
 # What happens when a container asks for one of these: allow, ignore (it starts without, and a warning is

@@ -133,7 +133,7 @@ READERS = {
     "a request": (limits.REQUEST_ITEMS, lambda _, size: split_list(",".join("0" * size), "it"), "items"),
     "requirements": (
         limits.REQUIREMENT_BYTES,
-        lambda _, size: read_requirements({"NVIDIA_REQUIRE_A": "x" * (size - 16)}, Settings()),
+        lambda _, size: read_requirements({"NVIDIA_REQUIRE_A": "x" * (size - 16)}, Settings(), []),
         "bytes",
     ),
 }

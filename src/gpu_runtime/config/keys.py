@@ -41,6 +41,9 @@ _seconds = rule(
 
 # Each is the type that Settings holds, with the validator that makes it from what the file says.
 Switch = Annotated[bool, boolean]
+SwitchOrWarn = Annotated[
+    bool | str, rule("true, false or warn", lambda value: type(value) is bool or value == "warn")
+]
 Seconds = Annotated[float, _seconds]
 Path = Annotated[str, _path]
 PathOrNone = Annotated[str, _path_or_none]

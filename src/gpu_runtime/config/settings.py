@@ -46,11 +46,12 @@ class Settings(NamedTuple):
     cdi_allowed_kinds: Annotated[keys.Names, "cdi-allowed-kinds"] = ("nvidia.com/gpu",)
 
     accept_env_when_unprivileged: Annotated[keys.Switch, "requests.accept-env-when-unprivileged"] = True
+    accept_engine_requests: Annotated[keys.Switch, "requests.accept-engine-requests"] = False
     accept_volume_mounts: Annotated[keys.Switch, "requests.accept-volume-mounts"] = False
     swarm_variables: Annotated[keys.Names, "requests.swarm-variables"] = ()
     allowed_capabilities: Annotated[keys.Capabilities, "requests.allowed-capabilities"] = CAPABILITIES
     grant_all_capabilities: Annotated[keys.Switch, "requests.grant-all-capabilities"] = False
-    check_requirements: Annotated[keys.Switch, "requests.check-requirements"] = True
+    check_requirements: Annotated[keys.SwitchOrWarn, "requests.check-requirements"] = True
 
     # One for each of request.features.FEATURES, named as it is, and one for IMEX.
     mig_config: Annotated[keys.FeaturePolicy, "features.mig-config"] = "allow"

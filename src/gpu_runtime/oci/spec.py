@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     Spec = dict[str, Any]
 
+_DOCKERS_HOOK = ["nvidia-container-runtime-hook", "prestart"]
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "a number"}
 
 
@@ -75,6 +76,24 @@ def read_request_input(spec: Spec) -> RequestInput:
             name: value for name, value in get(spec, "annotations", dict).items() if isinstance(value, str)
         },
         privileged="CAP_SYS_ADMIN" in bounding,
+        has_gpus_flag=_has_gpus_flag(spec, mounts),
+    )
+
+
+def _has_gpus_flag(spec: Spec, mounts: list[Spec]) -> bool:
+    """Whether dockerd has added the hook by which it serves --gpus (moby, daemon/nvidia_linux.go).
+
+    Podman and CRI-O can be set up to add a hook of that name to every container, so the spec must also be
+    Docker's. That shows in a mount such as DATA-ROOT/containers/ID/hostname, which no image can ask for.
+    """
+    if not any(hook.get("args") == _DOCKERS_HOOK for hook in items(spec, "hooks.prestart", dict)):
+        return False
+    sources = (_mount_field(mount, "source").split("/") for mount in mounts)
+    return any(
+        parts[-3:-2] == ["containers"]
+        and len(parts[-2]) == 64
+        and parts[-1] in ("hostname", "hosts", "resolv.conf")
+        for parts in sources
     )
 
 

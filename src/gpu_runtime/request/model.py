@@ -14,6 +14,8 @@ class RequestInput(NamedTuple):
     annotations: dict[str, str] = {}  # noqa: RUF012
     privileged: bool = False
     """Whether it has CAP_SYS_ADMIN, with which it could reach any GPU without us."""
+    has_gpus_flag: bool = False
+    """Whether Docker's --gpus was given, which puts its own NVIDIA_VISIBLE_DEVICES after the image's."""
 
 
 class DeviceId(NamedTuple):

@@ -29,7 +29,7 @@ def read_requested(given: RequestInput, settings: Settings, warnings: list[str])
         source=device_list.source,
         ids=ids,
         capabilities=read_capabilities(given.env, settings),
-        requirements=read_requirements(given.env, settings),
+        requirements=read_requirements(given.env, settings, warnings),
         features=read_features(given, ids, settings, warnings),
         imex_channels=read_imex_channels(given, settings, warnings),
     )

@@ -35,10 +35,28 @@ class Facts(NamedTuple):
         return ", ".join(f"{key} {value}" for key, value in self._asdict().items() if value is not None)
 
 
-def read_requirements(env: dict[str, str], settings: Settings) -> tuple[Requirement, ...]:
-    """Collects the requirements that are to be checked. A legacy image's CUDA_VERSION is one too."""
+def unchecked(refusal: Refusal) -> str:
+    """Words the warning that stands for a refusal under `check-requirements: warn`."""
+    return f"{refusal.cause}. The container starts all the same, because requests.check-requirements is warn."
+
+
+def read_requirements(
+    env: dict[str, str], settings: Settings, warnings: list[str]
+) -> tuple[Requirement, ...]:
+    """Collects the requirements that are to be checked."""
     if not settings.check_requirements or env.get("NVIDIA_DISABLE_REQUIRE") in _TRUE:
         return ()
+    try:
+        return _requirements_in(env)
+    except Refusal as refusal:
+        if settings.check_requirements != "warn":
+            raise
+        warnings.append(unchecked(refusal))
+        return ()
+
+
+def _requirements_in(env: dict[str, str]) -> tuple[Requirement, ...]:
+    """Gives the NVIDIA_REQUIRE_* variables. A legacy image's CUDA_VERSION is a requirement too."""
     found = [
         Requirement(name, value)
         for name, value in env.items()

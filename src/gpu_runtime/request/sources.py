@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.request.ids import split_list
@@ -51,10 +51,20 @@ def find_device_list(given: RequestInput, settings: Settings, warnings: list[str
     if mounted:
         return DeviceList(f"a mount under {MOUNT_DIR}", mounted, from_mounts=True)
 
-    source, items = _from_environment(given.env, settings)
+    is_trusted = trusts_environment(given, settings)
+    # --gpus vouches only for its own variable. An image could set one of Swarm's, which would come first.
+    swarm_variables = settings.swarm_variables if is_trusted or not given.has_gpus_flag else ()
+    source, items = _from_environment(given.env, swarm_variables)
     if not items or "void" in map(str.lower, items):
         return DeviceList(source, [])
-    if not trusts_environment(given, settings):
+    if not is_trusted and given.has_gpus_flag and not settings.accept_engine_requests:
+        raise Refusal(
+            f"--gpus asks for {quoted(','.join(items))}, but requests.accept-env-when-unprivileged is false, and "
+            "the container lacks CAP_SYS_ADMIN",
+            cure="Set requests.accept-engine-requests to true, or ask with --device nvidia.com/gpu=ID.",
+            code="request.engine-request-not-accepted",
+        )
+    if not is_trusted and not given.has_gpus_flag:
         warnings.append(
             f"{source} is ignored, and the container gets no GPU: it lacks CAP_SYS_ADMIN, "
             "and requests.accept-env-when-unprivileged is false."
@@ -69,9 +79,9 @@ def find_device_list(given: RequestInput, settings: Settings, warnings: list[str
     return DeviceList(source, [item for item in items if item != MOUNT_DIR])
 
 
-def _from_environment(env: dict[str, str], settings: Settings) -> tuple[str, list[str]]:
+def _from_environment(env: dict[str, str], swarm_variables: tuple[str, ...]) -> tuple[str, list[str]]:
     """Gives the variable that counts, and its items. Swarm's variables come before NVIDIA_VISIBLE_DEVICES."""
-    present = [name for name in settings.swarm_variables if name in env]
+    present = [name for name in swarm_variables if name in env]
     if present:
         return " and ".join(present), [item for name in present for item in split_list(env[name], name)]
     if VISIBLE_DEVICES not in env and is_legacy_image(env):

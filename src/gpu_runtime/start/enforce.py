@@ -36,7 +36,7 @@ def hold_to_allocation(
     enforcing = settings.allocation_policy == "enforce"
     try:
         allocation = read_allocation(pod, settings)
-        allowed, excess = restrict_to_allocation(requested, allocation, env, settings)
+        allowed, excess = restrict_to_allocation(requested, allocation, env, settings, warnings)
     except Refusal as refusal:
         if enforcing:
             raise
@@ -74,7 +74,7 @@ def read_allocation(pod: PodContainer, settings: Settings) -> Allocation:
 
 
 def restrict_to_allocation(
-    requested: Requested, allocation: Allocation, env: dict[str, str], settings: Settings
+    requested: Requested, allocation: Allocation, env: dict[str, str], settings: Settings, warnings: list[str]
 ) -> Restriction:
     """Cuts a request down to what the kubelet allocated, and lists what was removed.
 
@@ -87,7 +87,7 @@ def restrict_to_allocation(
         excess = [*(device_id.text for device_id in request.ids), *excess]
     if excess:
         request = request or Request(
-            _SOURCE, (), read_capabilities(env, settings), read_requirements(env, settings)
+            _SOURCE, (), read_capabilities(env, settings), read_requirements(env, settings, warnings)
         )
         # If CDI names of NVIDIA's are left, they bring the allocated GPUs already.
         ids = None if any(map(is_nvidias, cdi_names)) else parse_ids(list(allocation.ids), _SOURCE)

@@ -20,6 +20,7 @@ from gpu_runtime.plan.make import make_plan
 from gpu_runtime.plan.model import Device, Plan
 from gpu_runtime.plan.select import check_requirements, select_accelerators
 from gpu_runtime.request.model import Request
+from gpu_runtime.request.requirements import unchecked
 from gpu_runtime.start.progress import Progress
 
 
@@ -50,7 +51,12 @@ def decide(
         settings, scope_of(request), warnings, change_host=load_modules and not dry_run
     )
     accelerators = progress.accelerators = select_accelerators(request, node, warnings)
-    check_requirements(request, node, accelerators)
+    try:
+        check_requirements(request, node, accelerators)
+    except Refusal as refusal:
+        if settings.check_requirements != "warn":
+            raise
+        warnings.append(unchecked(refusal))
     root, image = _inspect(container, warnings, dry_run)
     plan = make_plan(request, accelerators, node, image, settings)
     warnings += plan.warnings

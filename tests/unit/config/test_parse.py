@@ -44,7 +44,8 @@ EXAMPLES = {
     "requests.swarm-variables": ("[DOCKER_RESOURCE_GPU]", ("DOCKER_RESOURCE_GPU",), "['']"),
     "requests.allowed-capabilities": ("[compute, video]", ("compute", "video"), "[cuda]"),
     "requests.grant-all-capabilities": ("true", True, "all"),
-    "requests.check-requirements": ("false", False, "{}"),
+    "requests.check-requirements": ("warn", "warn", "1"),
+    "requests.accept-engine-requests": ("true", True, "warn"),
     **{
         f"features.{name}": ("refuse", "refuse", "off")
         for name in ("mig-config", "mig-monitor", "imex", "gds", "mofed", "nvswitch", "gdrcopy")

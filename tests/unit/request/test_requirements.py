@@ -89,8 +89,8 @@ def test_a_refusal_shows_the_nearest_alternative_the_node_and_the_way_out():
     ],
 )
 def test_which_variables_count(env, expressions):
-    assert [each.expression for each in read_requirements(env, Settings())] == expressions
-    assert read_requirements(env, Settings(check_requirements=False)) == ()
+    assert [each.expression for each in read_requirements(env, Settings(), [])] == expressions
+    assert read_requirements(env, Settings(check_requirements=False), []) == ()
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_which_variables_count(env, expressions):
 )
 def test_unusable_variables_are_refused(env, cause):
     with pytest.raises(Refusal, match=cause):
-        read_requirements(env, Settings())
+        read_requirements(env, Settings(), [])
 
 
 COMPARE = {

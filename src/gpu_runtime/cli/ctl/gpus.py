@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table
-from gpu_runtime.config.load import find_config, load_settings
+from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
+from gpu_runtime.diagnostics.settings import settings_despite_errors
 from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import Accelerator, Gpu, Node, gpu_path
 from gpu_runtime.plan.select import names_of
@@ -21,7 +21,10 @@ def list_gpus(as_json: JsonFlag = False) -> None:
       gpu-runtime-ctl list
       gpu-runtime-ctl list --json | jq -r '.gpus[].uuid'
     """
-    node = load_node(load_settings(find_config()), Scope(mig=True), [], fresh=True)
+    warnings: list[str] = []
+    settings = settings_despite_errors(warnings)
+    print_warnings(warnings)
+    node = load_node(settings, Scope(mig=True), [], fresh=True)
     if as_json:
         print_json(_report(node))
         return

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.config.load import read_config, settings_with
-from gpu_runtime.config.parse import Parsed, parse_config, valid_part
+from gpu_runtime.config.load import settings_with
+from gpu_runtime.config.parse import Parsed
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.diagnostics.doctor.running_engines import RunningEngine, find_engines
+from gpu_runtime.diagnostics.settings import parse_despite_errors
 from gpu_runtime.node.model import DeviceNode, Driver, Gpu
 
 
@@ -34,11 +35,6 @@ class Host:
 
 
 def read_host(config: str) -> Host:
-    """Reads the configuration. Of an invalid one it keeps the valid keys, or a typo would also hide the driver."""
-    data, error = b"", None
-    try:
-        data = read_config(config) if config else b""
-        parsed = parse_config(config, data)
-    except Refusal as refusal:
-        parsed, error = valid_part(data), refusal
+    """Reads the configuration, or as much of it as is valid."""
+    parsed, error = parse_despite_errors(config)
     return Host(config, parsed, error, settings_with(parsed.fields))
