@@ -11,11 +11,13 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.install import executables
 from gpu_runtime.install.changeset import Changeset, EngineReport
 from gpu_runtime.install.engines import ENGINES
+from gpu_runtime.install.engines.effective import check_edit
 from gpu_runtime.install.engines.engine import Registration
 from gpu_runtime.install.launchers import (
     DOCKER_HOOK,
     HOOK,
     NVIDIA_NAMES,
+    NVIDIA_RUNTIME,
     WRAPPER,
     Launcher,
     has_nvidia_names,
@@ -36,7 +38,12 @@ from gpu_runtime.oci.runtime import find_runtime
 
 
 def plan_install(
-    bin_dir: str, config: str, settings: Settings, engine_files: Mapping[str, str], ours: Registration
+    bin_dir: str,
+    config: str,
+    settings: Settings,
+    engine_files: Mapping[str, str],
+    ours: Registration,
+    config_mtime_ns: int | None = None,
 ) -> Changeset:
     """Plans the launchers in `bin_dir`, and our runtime's entry in the file that `engine_files` gives each engine."""
     record, changeset = load_record(bin_dir), Changeset()
@@ -44,9 +51,14 @@ def plan_install(
         find_runtime(settings.runtimes)  # or every container of that engine would fail
     # Names that we took earlier stay ours, and must follow an upgrade.
     nvidia_names = ours.replace or has_nvidia_names(bin_dir)
-    _add_launchers(record, changeset, render_launchers(config, settings, bin_dir if nvidia_names else ""))
+    launchers = render_launchers(config, settings, bin_dir if nvidia_names else "", config_mtime_ns)
+    _add_launchers(record, changeset, launchers)
     if any(ENGINES[engine].calls_nvidia_hook for engine in engine_files) and not nvidia_names:
         _add_docker_hook(record, changeset)
+    if not nvidia_names and any(
+        ENGINES[engine].seeks_nvidia_runtime(path, ours) for engine, path in engine_files.items()
+    ):
+        _add_nvidia_runtime(record, changeset)
     for engine, path in engine_files.items():
         _add_engine(record, changeset, engine, path, ours)
     return _recorded(record, changeset)
@@ -110,6 +122,13 @@ def _add_docker_hook(record: InstallRecord, changeset: Changeset) -> None:
         )
 
 
+def _add_nvidia_runtime(record: InstallRecord, changeset: Changeset) -> None:
+    """Links NVIDIA's name for the wrapper to ours, if it is free. k3s and RKE2 detect no other."""
+    path = os.path.join(record.bin_dir, NVIDIA_RUNTIME)
+    if not os.path.lexists(path) and not find_programs(NVIDIA_RUNTIME):
+        changeset.steps += executables.place(record, path, Link(WRAPPER))
+
+
 def _is_any_launcher(program: str) -> bool:
     """Whether a program is the launcher of any installation, even of one that is gone."""
     return os.path.basename(program) == WRAPPER or is_ours(shutil.which(program) or os.devnull)
@@ -119,6 +138,7 @@ def _add_engine(
     record: InstallRecord, changeset: Changeset, engine: str, config: str, ours: Registration
 ) -> None:
     edit = ENGINES[engine].add_runtime(config, ours, _is_any_launcher)
+    check_edit(ENGINES[engine].title, ENGINES[engine].effective(config, edit), edit, ours)
     steps = rewrite(edit.path, edit.before, edit.after, "engine")
     changeset.steps += steps
     changeset.warnings += edit.warnings

@@ -27,9 +27,10 @@ from gpu_runtime.request.sources import MOUNT_DIR
 WRAPPER = "gpu-runtime"
 HOOK = "gpu-runtime-hook"
 DOCKER_HOOK = "nvidia-container-runtime-hook"
+NVIDIA_RUNTIME = "nvidia-container-runtime"
 # The names that `--replace-nvidia` takes, and the template of each.
 NVIDIA_NAMES = {
-    **dict.fromkeys((f"nvidia-container-runtime{mode}" for mode in ("", ".cdi", ".legacy")), WRAPPER),
+    **dict.fromkeys((f"{NVIDIA_RUNTIME}{mode}" for mode in ("", ".cdi", ".legacy")), WRAPPER),
     DOCKER_HOOK: HOOK,
     **dict.fromkeys(("nvidia-cdi-hook", "nvidia-ctk", "nvidia-container-cli"), "nvidia-command"),
 }
@@ -59,12 +60,28 @@ class Header(NamedTuple):
 
 
 def has_nvidia_names(bin_dir: str) -> bool:
-    """Whether `--replace-nvidia` has been used there. Docker gets the hook's name without it."""
-    return any(is_ours(os.path.join(bin_dir, name)) for name in NVIDIA_NAMES if name != DOCKER_HOOK)
+    """Whether `--replace-nvidia` has been used there. Docker and k3s each get one name without it."""
+    names = NVIDIA_NAMES.keys() - {DOCKER_HOOK, NVIDIA_RUNTIME}
+    return any(is_ours(os.path.join(bin_dir, name)) for name in names)
 
 
-def render_launchers(config: str, settings: Settings, nvidia_dir: str = "") -> list[Launcher]:
-    """Renders the wrapper and the hook, and with `nvidia_dir` also NVIDIA's commands for that directory."""
+def is_wrapper(program: str) -> bool:
+    """Whether a path has the name of the wrapper's launcher, or of a copy of it such as gpu-runtime.crun."""
+    return re.fullmatch(rf"{WRAPPER}(\.(runc|crun)(-\d+)?)?", os.path.basename(program)) is not None
+
+
+def engine_wrappers(bin_dir: str) -> list[str]:
+    """Names the copies of the wrapper's launcher, which serve engines that have another low-level runtime."""
+    return sorted(name for name in files.list_names(bin_dir) if name != WRAPPER and is_wrapper(name))
+
+
+def render_launchers(
+    config: str, settings: Settings, nvidia_dir: str = "", mtime_ns: int | None = None
+) -> list[Launcher]:
+    """Renders the wrapper and the hook, and with `nvidia_dir` also NVIDIA's commands for that directory.
+
+    `mtime_ns` is the time that the configuration will have, if the same transaction writes it.
+    """
     searched = config in ("", load.SYSTEM_CONFIG, load.NVIDIA_CONFIG) and not os.environ.get(load.VARIABLE)
     python = [*python_command("gpu_runtime.cli.launch"), "1"]
     entry = str(_PACKAGE / "cli/launch.py")
@@ -101,7 +118,9 @@ def render_launchers(config: str, settings: Settings, nvidia_dir: str = "") -> l
             "HEADER": _header_lines(header._replace(template=template)),
             "PYTHON": shlex.join([*python, "as-nvidia"] if as_nvidia else python),
         }
-        launchers.append(Launcher(name, _fill(template, shared | own), status and status.st_mtime_ns))
+        launchers.append(
+            Launcher(name, _fill(template, shared | own), mtime_ns or (status and status.st_mtime_ns))
+        )
     return launchers
 
 

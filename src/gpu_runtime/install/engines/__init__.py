@@ -1,4 +1,4 @@
-"""Reads and edits the configuration of container engines. Nothing here runs an engine, or writes a file.
+"""Reads and edits the configuration of container engines. Nothing here changes an engine's file.
 
 To add an engine, write a subclass of `engine.Engine` in a file of its own, and give it a line in ENGINES.
 """

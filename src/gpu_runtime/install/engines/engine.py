@@ -172,6 +172,17 @@ class Engine(ABC):
         """Lists reasons why the engine might not heed what its files say."""
         return []
 
+    def effective(self, path: str, edit: ConfigEdit | None = None, program: str = "") -> EngineConfig | None:
+        """Gives what the engine's own `program` makes of its files, with `edit` applied to copies of them.
+
+        It gives None if that cannot be asked, and refuses if the engine rejects the files.
+        """
+        return None
+
+    def seeks_nvidia_runtime(self, path: str, ours: Registration) -> bool:
+        """Whether the engine must find us on its PATH as nvidia-container-runtime."""
+        return False
+
     # What the rest of the product calls.
 
     def is_rootless(self, path: str) -> bool:
