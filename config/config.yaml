@@ -6,6 +6,7 @@
 version: 1
 
 # Low-level runtimes, as names or absolute paths. The first that exists is used, unless it is gpu-runtime.
+# Unless this is changed, each engine keeps the one that it ran before: see docs/reference/engines.md.
 #runtimes: [runc, crun]
 
 # The prefix of the driver's files. Under the GPU Operator it is /run/nvidia/driver.
@@ -45,6 +46,7 @@ version: 1
 
 # Keep the loaded driver's files, so that GPU containers go on starting after a package upgrade has replaced
 # them. `gpu-runtime-ctl install` and `cdi watch` make the copy, with hard links where they can.
+# The .deb and the .rpm turn it on, in /usr/share/gpu-runtime/defaults.yaml. `false` here overrides that.
 #keep-driver: false
 
 # Where they are kept. It must be on a disk, and best on the driver's own filesystem.

@@ -92,4 +92,13 @@ def test_a_refusal_shows_its_step_and_all_before_it(launcher, node):
 
 
 def test_a_container_with_no_request_gets_nothing(launcher):
-    assert "asks for no GPU" in launcher.ctl("explain", "-e", "NVIDIA_VISIBLE_DEVICES=void").stdout
+    assert (
+        "is 'void', which asks for nothing"
+        in launcher.ctl("explain", "-e", "NVIDIA_VISIBLE_DEVICES=void").stdout
+    )
+
+
+def test_a_word_that_names_no_container_and_no_bundle_is_refused(launcher):
+    result = launcher.ctl("explain", "no-such-container")
+    assert result.returncode == 1
+    assert "nor the name or id of a running container" in result.stderr

@@ -64,3 +64,21 @@ def test_the_operator_can_turn_the_check_off(node, install, runtime, run_contain
     lenient = install(runtime.path, {"requests": {"check-requirements": False}})
 
     assert open_gpus(run_container(program=lenient.path, env=TOO_NEW), node) == {0}
+
+
+@pytest.mark.private
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [({"NVIDIA_REQUIRE_CUDA": "cuda>=99"}, "it needs 'cuda>=99'"), ({"CUDA_VERSION": "x"}, "is no version")],
+)
+def test_under_warn_a_container_starts_and_the_log_says_what_it_lacks(
+    node, launcher, run_container, variables, cause
+):
+    launcher.configure({"requests": {"check-requirements": "warn"}})
+
+    container = run_container(env={"NVIDIA_VISIBLE_DEVICES": "0"} | variables)
+
+    assert open_gpus(container, node) == {0}
+    assert any(
+        cause in record.get("message", "") for record in launcher.records() if record["event"] == "warning"
+    )

@@ -19,7 +19,7 @@ from gpu_runtime.request.read import request_for_everything
 
 DEFAULT_OUTPUT = "/var/run/cdi/gpu-runtime.yaml"
 # The hook's arguments stand in stored specs, so they are a format, and this is its version.
-_HOOK_VERB = "cdi-1"
+HOOK_VERB = "cdi-1"
 
 
 def hook_program(launcher: str = "") -> list[str]:
@@ -56,7 +56,7 @@ def hook_command(
     options = ["--config", os.path.abspath(config)] if config else []
     if configured is None or _root_options(configured) != _root_options(settings):
         options += _root_options(settings)
-    return [*program, *options, _HOOK_VERB]
+    return [*program, *options, HOOK_VERB]
 
 
 def _root_options(settings: Settings) -> list[str]:

@@ -10,7 +10,7 @@ from gpu_runtime.base import flags
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.flags import Flag, HelpWanted
 from gpu_runtime.oci.state import bundle_directory, parse_state, state_bytes
-from gpu_runtime.start.log import log_refusal, log_warnings
+from gpu_runtime.start.log import log_refusal, log_warnings, tell_runtimes_caller
 from gpu_runtime.start.progress import Progress
 
 TYPE_CHECKING = False
@@ -60,6 +60,7 @@ def run(arguments: list[str], remembered_config: str = "", *, as_nvidia: bool = 
         refusal = as_refusal(error)
         progress.log_file = progress.log_file or settings_or_defaults(config).log_file
         log_refusal(progress, refusal)
+        tell_runtimes_caller(f"gpu-runtime-hook: {refusal}")
         sys.exit(f"gpu-runtime-hook: {refusal}")
     log_warnings(progress)
 

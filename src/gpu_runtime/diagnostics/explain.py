@@ -5,15 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.errors import Refusal, listed, quoted
 from gpu_runtime.base.failure import as_refusal
+from gpu_runtime.cdi.publish import HOOK_VERB
+from gpu_runtime.diagnostics.ps.containers import find_containers
+from gpu_runtime.diagnostics.ps.engine_state import RefFinder
+from gpu_runtime.linux.identity import is_real_root
+from gpu_runtime.linux.processes import list_processes
 from gpu_runtime.node.model import Accelerator, Node
+from gpu_runtime.oci import spec as specs
 from gpu_runtime.oci.bundle import Bundle
 from gpu_runtime.oci.editor import take_back
 from gpu_runtime.plan.image import LINKER_CACHE
 from gpu_runtime.plan.select import names_of, requirement_subjects
 from gpu_runtime.request.model import Request, Requested
 from gpu_runtime.request.requirements import satisfying_alternative
+from gpu_runtime.request.sources import VISIBLE_DEVICES
 from gpu_runtime.start.bundle_edit import SpecEdit, edit_spec
 from gpu_runtime.start.progress import Progress
 from gpu_runtime.start.request import read_bundle_request
@@ -27,6 +34,8 @@ class Explanation:
 
     config: str | None
     request: Row | None = None
+    no_request: str | None = None
+    """Why `request` is None, unless a refusal came first."""
     node: Row | None = None
     gpus: list[Row] = field(default_factory=list)
     requirements: list[Row] = field(default_factory=list)
@@ -58,6 +67,7 @@ def explain(bundle: Bundle, config: str) -> Explanation:
         take_back(bundle.spec)
         settings, requested = read_bundle_request(bundle, config, progress)
         result.request = _describe_request(requested)
+        result.no_request = _why_no_request(bundle, progress) if requested.is_empty else None
         edit = edit_spec(bundle, requested, settings, progress, dry_run=True)
         if edit.changed:
             _list_edits(result, edit, as_nodes=bundle.container(dry_run=True).can_make_nodes)
@@ -75,6 +85,41 @@ def explain(bundle: Bundle, config: str) -> Explanation:
         result.gpus = [_describe_accelerator(accelerator, request) for accelerator in accelerators]
         result.requirements = _describe_requirements(request, node, accelerators)
     return result
+
+
+def _why_no_request(bundle: Bundle, progress: Progress) -> str:
+    hooks = specs.items(bundle.spec, "hooks.createRuntime", dict)
+    if any(specs.get(hook, "args", list)[-1:] == [HOOK_VERB] for hook in hooks):
+        return "its engine has given it GPUs through CDI, which `gpu-runtime-ctl ps` shows"
+    if progress.requested.was_withheld:
+        return "it asks for GPUs, but may not have them"
+    if VISIBLE_DEVICES in progress.env:
+        return f"its {VISIBLE_DEVICES} is {quoted(progress.env[VISIBLE_DEVICES])}, which asks for nothing"
+    return f"it has no {VISIBLE_DEVICES}, and asks for no GPU in any other way"
+
+
+def find_bundle(name: str) -> str:
+    """Gives the bundle of the running container with this name, or with an id that starts so."""
+    processes = {process.pid: process for process in list_processes() if process.mount_namespace}
+    running = [container for container in find_containers(processes) if not container.is_pause]
+    found = [container for container in running if name in (container.name, container.id)]
+    found = found or [container for container in running if container.id.startswith(name)]
+    if len(found) > 1:
+        raise Refusal(
+            f"{quoted(name)} stands for {len(found)} running containers: {listed(quoted(one.id) for one in found)}",
+            cure="Give one of those ids.",
+            code="command.ambiguous-container",
+        )
+    process = processes[found[0].pid] if found else None
+    ref = process and RefFinder().find(process, processes.get(process.parent))
+    if not ref or not ref.bundle:
+        raise Refusal(
+            f"{quoted(name)} is neither a bundle's directory nor the name or id of a running container"
+            + ("" if is_real_root() else " of yours"),
+            cure="For one that is stopped or was refused, give its variables with -e, or read the log.",
+            code="command.no-container",
+        )
+    return ref.bundle
 
 
 def _describe_request(requested: Requested) -> Row | None:

@@ -57,12 +57,12 @@ def sort_mounts(editor: Editor) -> None:
     )
 
 
-def remove_prestart_hooks(spec: Spec) -> bool:
+def remove_prestart_hooks(editor: Editor) -> bool:
     """Removes the hook that Docker adds for --gpus, and says whether there was one.
 
     That hook would grant a second time, or grant what we have withheld.
     """
-    hooks = specs.items(spec, "hooks.prestart", dict)
+    hooks = specs.items(editor.spec, "hooks.prestart", dict)
     others = [
         hook
         for hook in hooks
@@ -70,9 +70,9 @@ def remove_prestart_hooks(spec: Spec) -> bool:
     ]
     if len(others) == len(hooks):
         return False
-    hooks[:] = others
+    editor.set("hooks", "prestart", others)
     if not others:
-        del spec["hooks"]["prestart"]
+        del editor.spec["hooks"]["prestart"]
     return True
 
 

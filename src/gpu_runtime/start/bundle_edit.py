@@ -51,10 +51,10 @@ def edit_spec(
     bundle: Bundle, requested: Requested, settings: Settings, progress: Progress, *, dry_run: bool = False
 ) -> SpecEdit:
     """Puts the CDI devices and the GPUs into `bundle.spec`. Nothing on disk is changed."""
-    if requested.is_empty:
-        return SpecEdit(requested.was_withheld and remove_prestart_hooks(bundle.spec))
-    remove_prestart_hooks(bundle.spec)
     editor, edits, grant = Editor(bundle.spec), Edits(), None
+    if requested.is_empty:
+        return SpecEdit(requested.was_withheld and remove_prestart_hooks(editor))
+    remove_prestart_hooks(editor)
 
     # CDI devices go in first, so that the planner sees their mounts among the container's own.
     if requested.cdi_names:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from gpu_runtime.base import fastjson
+from gpu_runtime.base import fastjson, limits
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,9 +15,12 @@ if TYPE_CHECKING:
 
 _LOGGED_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES")
 _LONGEST_LOGGED_VALUE = 512
+USERS_REFUSALS = "refusals.log"
+_USERS_REFUSALS_BYTES = 256 * limits.KIB  # the runtime directory is in memory
 
 
-def _append(path: str, line: bytes) -> None:
+def _append(path: str, line: bytes) -> bool:
+    """Adds a line to a file, and says whether that worked."""
     try:
         # One write, so that lines from containers that start together do not mix.
         fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY, 0o640)
@@ -26,7 +29,8 @@ def _append(path: str, line: bytes) -> None:
         finally:
             os.close(fd)
     except OSError:
-        pass
+        return False
+    return True
 
 
 def _now(*, precise: bool) -> str:
@@ -77,7 +81,7 @@ def log_warnings(progress: Progress) -> None:
 
 
 def _log(progress: Progress, event: str, level: str, **fields: object) -> None:
-    if not progress.log_file:
+    if not progress.log_file and event != "refusal":
         return
     request, cdi_names, _ = progress.requested
     env = {
@@ -102,4 +106,42 @@ def _log(progress: Progress, event: str, level: str, **fields: object) -> None:
         **fields,
         "duration_ms": round((time.monotonic() - progress.began) * 1000, 1),
     }
-    _append(progress.log_file, fastjson.dumps(entry))
+    line = fastjson.dumps(entry)
+    if not (progress.log_file and _append(progress.log_file, line)) and event == "refusal":
+        _keep_for_user(line)
+
+
+def _keep_for_user(line: bytes) -> None:
+    """Keeps a refusal in the runtime directory of a user other than root, who seldom has a log."""
+    from gpu_runtime.config.load import default_settings
+    from gpu_runtime.linux import cache, files, identity
+
+    if identity.is_real_root():
+        return
+    directory = default_settings().state_dir
+    path = f"{directory}/{USERS_REFUSALS}"
+    try:
+        os.close(cache.open_state_dir(directory, create=True))
+        status = files.status_of(path)
+        if status and status.st_size > _USERS_REFUSALS_BYTES:
+            os.rename(path, f"{path}.1")
+    except OSError:
+        return
+    _append(path, line)
+
+
+def tell_runtimes_caller(message: str) -> None:
+    """Shows a hook's refusal to whoever started the container, if the runtime discards the hook's stderr.
+
+    crun does, and reports only an exit code. Podman then shows crun's log if that holds just one record,
+    and otherwise crun's stderr. So the message goes to both.
+    """
+    from gpu_runtime.linux import files
+    from gpu_runtime.oci.cmdline import parse_call
+
+    runtime = f"/proc/{os.getppid()}"
+    call = parse_call((files.read_text(f"{runtime}/cmdline") or "").split("\0")[1:])
+    if call.creates and files.link_target("/proc/self/fd/2") == "/dev/null":
+        _append(f"{runtime}/fd/2", message.encode("utf-8", "replace"))
+        if call.log.removeprefix("file:").startswith("/"):
+            write_engine_log(call.log, call.log_format, "error", message)

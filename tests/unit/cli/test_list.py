@@ -40,3 +40,12 @@ def test_a_node_without_its_driver_says_so(ctl, node):
     node.load_driver(None)
     ctl.config.write_text(ctl.config.read_text() + "load-kernel-modules: false\n")
     assert "not loaded" in ctl.refusal("list")
+
+
+@pytest.mark.private
+def test_a_broken_configuration_draws_only_a_warning(ctl, node):
+    ctl.config.write_text(ctl.config.read_text() + "keep_driver: true\n")
+    result = ctl.run("list")
+    assert result.returncode == 0
+    assert node.gpus[0].uuid in result.stdout
+    assert "did you mean keep-driver?" in result.stderr

@@ -1,4 +1,4 @@
-"""`gpu-runtime-ctl explain`: prints the explanation of a start, for a bundle or for some variables."""
+"""`gpu-runtime-ctl explain`: prints the explanation of a start, for a container, a bundle or some variables."""
 
 from __future__ import annotations
 
@@ -21,9 +21,12 @@ from gpu_runtime.oci.bundle import Bundle, load_bundle
 
 
 def explain(
-    directory: Annotated[Path | None, typer.Argument(metavar="[BUNDLE]", help="An OCI bundle.")] = None,
+    directory: Annotated[
+        Path | None,
+        typer.Argument(metavar="[CONTAINER]", help="A running container's name or id, or an OCI bundle."),
+    ] = None,
     bundle: Annotated[
-        Path | None, typer.Option("--bundle", "-b", help="The same, as runc spells it.")
+        Path | None, typer.Option("--bundle", "-b", help="An OCI bundle, as runc spells it.")
     ] = None,
     env: Annotated[
         list[str] | None,
@@ -41,9 +44,17 @@ def explain(
     \b
     Examples:
       gpu-runtime-ctl explain -e NVIDIA_VISIBLE_DEVICES=0 -e 'NVIDIA_REQUIRE_CUDA=cuda>=12.4'
-      gpu-runtime-ctl explain /run/containerd/io.containerd.runtime.v2.task/moby/ID
+      sudo gpu-runtime-ctl explain my-container
     """
     place = directory or bundle
+    # No container's name has a slash.
+    if (
+        directory
+        and len(directory.parts) == 1
+        and directory.name
+        and not (directory / "config.json").exists()
+    ):
+        place = Path(explaining.find_bundle(directory.name))
     container = _bundle_to_explain(place, env or [], privileged)
     result = explaining.explain(container, find_config())
     if env and not place:
@@ -101,8 +112,8 @@ def _print(result: Explanation) -> None:
         for name in ("capabilities", "features", "imex_channels", "cdi_devices"):
             rows.append((name.replace("_", " "), ", ".join(map(str, request[name]))))
         _section("Request", [row for row in rows if row[1]])
-    elif not result.refusal:
-        typer.echo("The container asks for no GPU, or for none that it may have, so it gets nothing.")
+    elif result.no_request:
+        typer.echo(f"gpu-runtime adds nothing to this container: {result.no_request}.")
     if result.node:
         _list("Node", [result.node], "{gpus} GPU(s), driver {driver_version}, CUDA {cuda_version}")
     _list("GPUs", result.gpus, "{asked}", "->", "{index}", "{uuid}", "{name}")
