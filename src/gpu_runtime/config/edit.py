@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import sys
 
 import yaml
 
@@ -18,15 +18,20 @@ def with_values(path: str, data: bytes, values: dict[str, object]) -> bytes:
     text = documents.decode_configuration(data).rstrip("\n") + "\n"
     with contextlib.suppress(Refusal, yaml.YAMLError):
         for key, value in values.items():
-            text = _with_value(text, key, json.dumps(value))
+            text = _with_value(text, key, spell(value))
         if parse_config(path, text.encode()).values == wanted:
             return text.encode()
-    lines = ", ".join(f"{key}: {json.dumps(value)}" for key, value in values.items())
+    lines = ", ".join(f"{key}: {spell(value)}" for key, value in values.items())
     raise Refusal(
         f"{path} is laid out in a way that cannot be edited safely",
         cure=f"Set this in it by hand: {lines}",
         code="configuration.not-editable",
     )
+
+
+def spell(value: object) -> str:
+    """Writes a value as YAML on one line, with quotes only where it needs them."""
+    return yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=sys.maxsize)[1:-2]
 
 
 def _with_value(text: str, key: str, value: str) -> str:

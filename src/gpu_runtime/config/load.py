@@ -17,18 +17,24 @@ if TYPE_CHECKING:
 VARIABLE = "GPU_RUNTIME_CONFIG"
 SYSTEM_CONFIG = "/etc/gpu-runtime/config.yaml"
 NVIDIA_CONFIG = "/etc/nvidia-container-runtime/config.toml"
+PACKAGE_DEFAULTS = "/usr/share/gpu-runtime/defaults.yaml"
 
 
 def find_config(remembered: str = "") -> str:
     """Gives the file in force, or "" for none. `remembered` is the one that a launcher was installed with."""
     if named := os.environ.get(VARIABLE) or remembered:
         return os.path.abspath(named)
-    candidates = [SYSTEM_CONFIG, NVIDIA_CONFIG]
-    if not identity.is_real_root():
-        directory = _directory_in("XDG_CONFIG_HOME") or os.path.join(_home(), ".config")
-        candidates.insert(0, os.path.join(directory, "gpu-runtime/config.yaml"))
+    candidates = dict.fromkeys((own_config(), SYSTEM_CONFIG, NVIDIA_CONFIG))
     # A dangling link counts: falling back to the defaults could drop a restriction.
     return next((path for path in candidates if os.path.lexists(path)), "")
+
+
+def own_config() -> str:
+    """Gives the place of the caller's own file, which is the first that is searched."""
+    if identity.is_real_root():
+        return SYSTEM_CONFIG
+    directory = _directory_in("XDG_CONFIG_HOME") or os.path.join(_home(), ".config")
+    return os.path.join(directory, "gpu-runtime/config.yaml")
 
 
 def read_config(path: str) -> bytes:
@@ -44,18 +50,36 @@ def read_config(path: str) -> bytes:
 
 def load_settings(path: str) -> Settings:
     """Gives the settings that the file puts in force. It is parsed only if its bytes are not in the cache."""
-    if not path:
-        return settings_with({})
-    data = read_config(path)
+    packaged = _read_package_defaults()
+    if not path and not packaged:
+        return _completed({})
+    data = read_config(path) if path else b""
     directory, name = _cache_directory(), f"settings-{binascii.crc32(os.fsencode(path)):08x}"
-    key = (path, data, Settings._fields)
+    key = (path, data, packaged, Settings._fields)
     fields = cache.load(directory, name, key)
     if fields is None:
-        from gpu_runtime.config.parse import parse_config
+        from gpu_runtime.config.parse import parse_config, valid_part
 
-        fields = parse_config(path, data).fields
+        fields = valid_part(packaged).fields | parse_config(path, data).fields
         cache.store(directory, name, key, fields)
-    return settings_with(fields)
+    return _completed(fields)
+
+
+def package_defaults() -> dict[str, Any]:
+    """Gives the fields that the .deb or the .rpm sets, which hold wherever the file in force is silent."""
+    if not (packaged := _read_package_defaults()):
+        return {}
+    from gpu_runtime.config.parse import valid_part
+
+    return valid_part(packaged).fields
+
+
+def _read_package_defaults() -> bytes:
+    """Reads the package's file, if there is one. It holds no restriction, so a fault in it refuses nothing."""
+    try:
+        return files.read_bytes(PACKAGE_DEFAULTS, limits.CONFIG_BYTES)
+    except OSError:
+        return b""
 
 
 def settings_or_defaults(path: str) -> Settings:
@@ -75,7 +99,12 @@ def default_settings() -> Settings:
 
 
 def settings_with(fields: dict[str, Any]) -> Settings:
-    """Gives the settings that a file with these values would put in force. No cache is read or written.
+    """Gives the settings that a file with these values would put in force. No cache is read or written."""
+    return _completed(package_defaults() | fields)
+
+
+def _completed(fields: dict[str, Any]) -> Settings:
+    """Fills in the defaults that depend on the caller or the host.
 
     One configuration serves root and rootless users, so one who cannot use its state-dir gets their own.
     """

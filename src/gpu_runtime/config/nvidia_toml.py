@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
+from gpu_runtime.base.errors import quoted
 from gpu_runtime.config import documents, keys
 from gpu_runtime.config.settings import CAPABILITIES
-from gpu_runtime.config.validation import check
+from gpu_runtime.config.validation import check, did_you_mean
 
 
 class Key(NamedTuple):
@@ -54,6 +55,7 @@ def _host_ldconfig(value: object) -> object:
 
 
 _CLI, _RUNTIME = "nvidia-container-cli", "nvidia-container-runtime"
+_MODE = f"{_RUNTIME}.mode"
 KEYS = {
     "accept-nvidia-visible-devices-envvar-when-unprivileged": Key(
         True, "requests.accept-env-when-unprivileged"
@@ -76,9 +78,7 @@ KEYS = {
     f"{_CLI}.user": Key("", no_effect="NVML runs as the caller"),
     f"{_RUNTIME}.debug": Key("/dev/null", "log-file", _unless("", "/dev/null")),
     f"{_RUNTIME}.log-level": Key("info", stock=True),
-    f"{_RUNTIME}.mode": Key(
-        "auto", no_effect="there are no modes; a request means the same everywhere", stock=True
-    ),
+    _MODE: Key("auto", no_effect="there are no modes; a request means the same everywhere", stock=True),
     f"{_RUNTIME}.runtimes": Key(["runc", "crun"], "runtimes", stock=True),
     f"{_RUNTIME}.modes.cdi.annotation-prefixes": Key(["cdi.k8s.io/"], "cdi-annotation-prefixes", stock=True),
     f"{_RUNTIME}.modes.cdi.default-kind": Key("nvidia.com/gpu", stock=True),
@@ -108,20 +108,13 @@ KEYS = {
 def translate(text: str) -> tuple[dict[str, Any], dict[str, str], list[str]]:
     """Gives the checked values by our key, NVIDIA's key for each, and notes on what has no effect.
 
-    Like NVIDIA's toolkit, it passes over keys that it does not know. Raises ValueError.
+    Like NVIDIA's toolkit, it accepts keys that it does not know. Raises ValueError.
     """
-    try:
-        document = tomlkit.parse(text).unwrap()
-    except (TOMLKitError, RecursionError) as error:
-        place = documents.in_line(text, getattr(error, "line", 0))
-        raise ValueError(f"it is not TOML: {error}{place}") from error
     values, spelled, notes = {}, {}, []
-    for name, value in _flatten(document):
+    for name, value in _entries(text):
         key = KEYS.get(name)
         if key is None:
-            if (leaf := name.rpartition(".")[2]) in KEYS:
-                cure = f"move {leaf} above the first [table]"
-                notes.append(f"{name} has no effect, here or in NVIDIA's toolkit: {cure}")
+            notes.append(_unknown_key_note(name))
         elif key.ours and (converted := key.convert(value)) is not None:
             if key.ours in values:
                 raise ValueError(f"{name} is set twice; keep one")
@@ -130,6 +123,28 @@ def translate(text: str) -> tuple[dict[str, Any], dict[str, str], list[str]]:
         elif key.no_effect and value not in (key.default, ""):
             notes.append(f"{name} has no effect: {key.no_effect}")
     return values, spelled, notes
+
+
+def mode_of(text: str) -> object:
+    """Gives the mode that the file chooses for NVIDIA's runtime. Raises ValueError."""
+    return dict(_entries(text)).get(_MODE, KEYS[_MODE].default)
+
+
+def _unknown_key_note(name: str) -> str:
+    """Words a key that is misplaced, misspelt or newer than our table. It may be a restriction that never held."""
+    leaf = name.rpartition(".")[2]
+    if leaf in KEYS:
+        return f"{name} has no effect, here or in NVIDIA's toolkit: move {leaf} above the first [table]"
+    shown = name if name.isprintable() else quoted(name)
+    return f"{shown} has no effect: we know no such key{did_you_mean(name, KEYS)}"
+
+
+def _entries(text: str) -> Iterator[tuple[str, object]]:
+    try:
+        return _flatten(tomlkit.parse(text).unwrap())
+    except (TOMLKitError, RecursionError) as error:
+        place = documents.in_line(text, getattr(error, "line", 0))
+        raise ValueError(f"it is not TOML: {error}{place}") from error
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:

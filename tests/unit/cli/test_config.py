@@ -1,6 +1,8 @@
 import pytest
 import yaml
 
+from tests.harness import REPOSITORY
+
 TOML = """\
 accept-nvidia-visible-devices-envvar-when-unprivileged = false
 swarm-resource = "DOCKER_RESOURCE_GPU,no"
@@ -9,6 +11,16 @@ root = "/run/nvidia: driver"
 no-cgroups = true
 [features]
 ignore-imex-channel-requests = true
+"""
+STOCK = """\
+disable-require = false
+supported-driver-capabilities = "compat32,compute,display,graphics,ngx,utility,video"
+[nvidia-container-cli]
+load-kmods = true
+[nvidia-container-runtime]
+runtimes = ["docker-runc", "runc", "crun"]
+modes.cdi.spec-dirs = ["/etc/cdi", "/var/run/cdi"]
+modes.legacy.cuda-compat-mode = "ldconfig"
 """
 
 
@@ -50,7 +62,20 @@ def test_a_converted_file_gives_the_same_settings(ctl, toml):
 
 def test_conversion_takes_the_toml_in_force_and_can_print_json(ctl, toml):
     ctl.config = toml.rename(toml.with_name("two\nlines.toml"))
-    assert ctl.json("config", "--convert") == yaml.safe_load(ctl.output("config", "--convert"))
+    sections = yaml.safe_load(ctl.output("config", "--convert"))
+    assert ctl.json("config", "--convert") == {key: value for key, value in sections.items() if value}
+
+
+def test_a_stock_file_becomes_the_documented_sample_and_pins_nothing(ctl, toml):
+    toml.write_text(STOCK)
+    assert ctl.output("config", "--convert", toml).endswith((REPOSITORY / "config/config.yaml").read_text())
+
+
+def test_conversion_warns_of_a_misspelt_key(ctl, toml):
+    toml.write_text(TOML.replace("unprivileged", "unprivilged"))
+    result = ctl.run("config", "--convert", toml)
+    likely = "did you mean accept-nvidia-visible-devices-envvar-when-unprivileged?"
+    assert likely in result.stderr and likely in result.stdout
 
 
 def test_checking_a_file_changes_nothing(ctl, tmp_path):

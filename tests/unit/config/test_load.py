@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -7,8 +8,10 @@ import pytest
 
 from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.cli.ctl import config as command
 from gpu_runtime.config import load, parse
 from gpu_runtime.linux import identity
+from tests.harness import REPOSITORY
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +26,7 @@ def places(tmp_path, monkeypatch):
         path.parent.mkdir(parents=True, exist_ok=True)
     monkeypatch.setattr(load, "SYSTEM_CONFIG", str(places["system"]))
     monkeypatch.setattr(load, "NVIDIA_CONFIG", str(places["nvidia"]))
+    monkeypatch.setattr(load, "PACKAGE_DEFAULTS", str(tmp_path / "defaults.yaml"))
     monkeypatch.setattr(identity, "is_real_root", lambda: False)
     monkeypatch.delenv(load.VARIABLE, raising=False)
     for name, directory in {"XDG_CONFIG_HOME": "xdg", "HOME": "home", "XDG_RUNTIME_DIR": "run"}.items():
@@ -185,3 +189,32 @@ def test_a_corrupt_cache_is_rebuilt(config, tmp_path):
     cached.write_bytes(b"rubbish")
     assert load.load_settings(str(config)) == first
     assert b"crun" in cached.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("text", "kept", "source"),
+    [
+        (None, True, "/usr/share/gpu-runtime/defaults.yaml"),
+        ("kubernetes:\n  allocation-policy: enforce\n", True, "/usr/share/gpu-runtime/defaults.yaml"),
+        ("keep-driver: false\n", False, "config.yaml"),
+    ],
+)
+def test_the_packages_choice_lies_under_the_users_file(config, monkeypatch, capsys, text, kept, source):
+    if text:
+        config.write_text(text)
+    assert load.load_settings(load.find_config()).keep_driver is False
+    shutil.copy(REPOSITORY / "packaging/defaults.yaml", load.PACKAGE_DEFAULTS)
+    assert load.load_settings(load.find_config()).keep_driver is kept
+
+    command.config(as_json=True)
+    shown = json.loads(capsys.readouterr().out)["settings"]["keep-driver"]
+    assert shown["value"] is kept and shown["source"].endswith(source)
+
+    monkeypatch.setitem(sys.modules, parse.__name__, None)  # A warm start parses neither file.
+    assert load.load_settings(load.find_config()).keep_driver is kept
+
+
+def test_a_damaged_file_of_the_package_refuses_nothing(config, tmp_path):
+    (tmp_path / "defaults.yaml").write_bytes(b"keep-driver: [\xff")
+    config.write_text("runtimes: [crun]\n")
+    assert load.load_settings(str(config)).runtimes == ("crun",)

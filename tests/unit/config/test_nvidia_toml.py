@@ -50,6 +50,10 @@ def test_nvidias_keys_in_our_terms(text, values):
         (CLI + "no-cgroups = true", "nvidia-container-cli.no-cgroups has no effect"),
         (RUNTIME + 'mode = "cdi"', "there are no modes"),
         (CLI + f"{UNPRIVILEGED} = false", "above the first [table]"),
+        (UNPRIVILEGED.replace("leged", "lged") + " = false", f"(did you mean {UNPRIVILEGED}?)"),
+        (CLI + "load_kmods = false", "(did you mean nvidia-container-cli.load-kmods?)"),
+        ("[nvidia-container-cly]\nroot = '/a'", "(did you mean nvidia-container-cli.root?)"),
+        ("[from-the-future]\nxyz = 1", "from-the-future.xyz has no effect"),
     ],
 )
 def test_a_key_without_effect_is_remarked_on(text, words):

@@ -6,13 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-import yaml
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
 from gpu_runtime.config.keys import FORMAT_VERSION, KEYS
-from gpu_runtime.config.load import NVIDIA_CONFIG, find_config, read_config, settings_with
+from gpu_runtime.config.load import (
+    NVIDIA_CONFIG,
+    PACKAGE_DEFAULTS,
+    find_config,
+    package_defaults,
+    read_config,
+    settings_with,
+)
 from gpu_runtime.config.parse import Parsed, is_nvidia_toml, parse_config
+from gpu_runtime.install.takeover import convert_config
 
 
 def config(
@@ -24,7 +31,8 @@ def config(
 ) -> None:
     """Show the settings in force, and their sources.
 
-    Fails if the file is not valid.
+    Fails if the file is not valid. If NVIDIA's toolkit on this host ignores capabilities and requirements,
+    --convert also turns on the two settings that keep its jobs working, and says so.
 
     \b
     Examples:
@@ -41,28 +49,27 @@ def config(
                 cure="Name the file: `gpu-runtime-ctl config --convert FILE`.",
                 code="configuration.nothing-to-convert",
             )
-    parsed = parse_config(path, read_config(path)) if path else Parsed({}, {}, [])
     if not convert:
-        _show(path, parsed, as_json)
-    elif as_json:
-        print_json(_document(parsed))
-        print_warnings(parsed.notes)
+        _show(path, parse_config(path, read_config(path)) if path else Parsed({}, {}, []), as_json)
+        return
+    data, warnings = convert_config(path)
+    if as_json:
+        print_json(_document(parse_config("config.yaml", data)))
     else:
-        comments = "\n".join([f"Converted from {path}.", *parsed.notes]).splitlines()
-        print(*(f"# {line}" for line in comments), sep="\n")
-        print(yaml.safe_dump(_document(parsed), sort_keys=False), end="")
+        print(data.decode(), end="")
+    print_warnings(warnings)
 
 
 def _show(path: str, parsed: Parsed, as_json: bool) -> None:
     """Prints every setting, with its value and where that comes from."""
     settings = settings_with(parsed.fields)
-    entries = {}
+    packaged, entries = package_defaults(), {}
     for key, (field, _) in KEYS.items():
         value = getattr(settings, field)
         from_file = key in parsed.values and parsed.values[key] == value
         entries[key] = {
             "value": value,
-            "source": path if from_file else "default",
+            "source": path if from_file else PACKAGE_DEFAULTS if field in packaged else "default",
             "key": parsed.spelled.get(key),
         }
     if as_json:
@@ -84,8 +91,10 @@ def _plain(value: object) -> str:
 
 def _source(key: str, entry: dict[str, Any]) -> str:
     """Names the file that sets a key, with the key's name there if that differs."""
+    if entry["source"] in ("default", PACKAGE_DEFAULTS):
+        return str(entry["source"])
     name = Path(entry["source"]).name
-    return name if entry["source"] == "default" or entry["key"] == key else f"{name}: {entry['key']}"
+    return name if entry["key"] == key else f"{name}: {entry['key']}"
 
 
 def _document(parsed: Parsed) -> dict[str, Any]:

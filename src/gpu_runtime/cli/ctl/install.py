@@ -19,6 +19,7 @@ from gpu_runtime.install.engines import ENGINES
 from gpu_runtime.install.engines.engine import Registration
 from gpu_runtime.install.launchers import WRAPPER
 from gpu_runtime.install.record import default_bin_dir
+from gpu_runtime.install.takeover import Takeover, plan_takeover
 from gpu_runtime.node import modules, procfs
 from gpu_runtime.node.driver import snapshot
 
@@ -52,6 +53,8 @@ def install(
     """Write the launchers, and add them to engines.
 
     A launcher is the script that an engine calls in place of runc. With no --engine, no engine is changed.
+    Replacing a toolkit that ignored capabilities and requirements also turns on, in the configuration,
+    the two settings that keep its jobs working.
 
     \b
     Examples:
@@ -73,7 +76,11 @@ def install(
     paths = {kind: path or ENGINES[kind].default_path() for kind, path in chosen.items()}
     config = find_config()
     settings = load_settings(config)
-    changeset = plan_install(directory, config, settings, paths, ours)
+    takeover = plan_takeover(directory, config) if replace_nvidia else Takeover(config)
+    changeset = plan_install(directory, takeover.config, settings, paths, ours, takeover.mtime_ns)
+    # The configuration goes first, so that no container starts through our launchers without it.
+    changeset.steps[:0] = takeover.steps
+    changeset.warnings += takeover.warnings
     for report in changeset.engines:
         kind = ENGINES[report.engine]
         # An engine with no daemon is rootless for this user in any case.

@@ -26,6 +26,7 @@ from gpu_runtime.diagnostics.doctor.finding import (
 )
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.diagnostics.specs import Verdict, check_specs
+from gpu_runtime.install.takeover import LENIENT
 from gpu_runtime.linux import cache, identity
 from gpu_runtime.node.cache import without_caches
 from gpu_runtime.oci.runtime import find_runtime
@@ -60,9 +61,10 @@ def check_config(host: Host) -> Iterator[Finding]:
         cure = "Correct it: GPU containers are refused until then. The other checks used its valid keys."
         yield failure("config.invalid", host.config_error.cause, cure, _SHOW_CONFIG)
         return
-    yield ok("config.ok", f"{host.config} is valid" if host.config else "no file, so the defaults apply")
+    validity = f"{host.config} is valid" if host.config else "no file, so the defaults apply"
+    yield ok("config.ok", validity + _leniency(host))
     for note in host.parsed.notes:
-        yield warning("config.no-effect", note, f"Take it out of {host.config}.", _SHOW_CONFIG)
+        yield warning("config.no-effect", note, f"Correct it in {host.config}, or take it out.", _SHOW_CONFIG)
     if dropped := _dropped_policy(host):
         yield warning(
             "config.toml-not-read",
@@ -70,6 +72,12 @@ def check_config(host: Host) -> Iterator[Finding]:
             "Carry those keys over, or set them there to say that you mean to differ. This prints them:",
             "gpu-runtime-ctl config --convert",
         )
+
+
+def _leniency(host: Host) -> str:
+    """Names the settings that a takeover turns on, so that they are not forgotten."""
+    lenient = [key for key, value in LENIENT.items() if getattr(host.settings, KEYS[key].field) == value]
+    return f", and is as lenient as NVIDIA's toolkit in {listed(lenient)}" if lenient else ""
 
 
 def _dropped_policy(host: Host) -> list[str]:

@@ -1,0 +1,58 @@
+"""Finds out which release of NVIDIA's container toolkit is installed."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+
+from gpu_runtime.linux.programs import find_programs, is_ours
+
+# The runtime is first, since its behaviour is what counts where several releases are mixed.
+_PROGRAMS = ("nvidia-container-runtime", "nvidia-ctk", "nvidia-container-runtime-hook")
+_PACKAGES = ("nvidia-container-toolkit-base", "nvidia-container-toolkit")
+_PACKAGE_QUERIES = (
+    ("dpkg-query", "--show", "--showformat", r"${db:Status-Status} ${Version}\n"),
+    ("rpm", "--query", "--queryformat", r"installed %{VERSION}\n"),
+)
+_BANNER = re.compile(r"(?m)^NVIDIA Container .* version v?(\d{1,9})\.(\d{1,9})")
+# dpkg also lists a package that was removed, as config-files. One that it is still setting up counts.
+_PACKAGE = re.compile(r"(?m)^(?!config-files|not-installed)\S+ (?:\d+:)?(\d{1,9})\.(\d{1,9})")
+_OUR_COMMIT = "commit: gpu-runtime"
+
+
+def nvidias_programs(bin_dir: str = "") -> list[str]:
+    """Lists the toolkit's programs in `bin_dir` and along the path. Ours of the same names are left out."""
+    return [
+        path
+        for name in _PROGRAMS
+        for path in (*find_programs(os.path.join(bin_dir, name)), *find_programs(name))
+        if not is_ours(path)
+    ]
+
+
+def toolkit_release(bin_dir: str = "") -> tuple[int, int] | None:
+    """Gives the major and minor version. The package manager still knows it once we have taken the names."""
+    found = next(filter(None, _answers(bin_dir)), None)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _answers(bin_dir: str) -> Iterator[re.Match[str] | None]:
+    for program in dict.fromkeys(nvidias_programs(bin_dir)):
+        banner = _output_of(program, "--version")
+        # Our commands claim a release too, and someone's script may lead to one.
+        if _OUR_COMMIT not in banner:
+            yield _BANNER.search(banner)
+    for name, *arguments in _PACKAGE_QUERIES:
+        for program in find_programs(name)[:1]:
+            yield _PACKAGE.search(_output_of(program, *arguments, *_PACKAGES))
+
+
+def _output_of(*command: str) -> str:
+    """Gives what a command prints, whatever its status: the runtime fails after its banner if runc is missing."""
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout.decode(errors="replace")
