@@ -102,6 +102,7 @@ class DraEndpoint:
             f"the kubelet has not registered the driver. Check that its --root-dir is {root}."
         )
         self.problem = self._unregistered
+        self._rejection = ""
         self.registrations = 0
         self._driver, self._on_registered = names.driver, on_registered
         self._retry_at = float("inf")
@@ -127,8 +128,13 @@ class DraEndpoint:
         """Makes the registration socket anew if a socket has gone, or a while after the kubelet said no."""
         if self._service.is_served() and self._registrar.is_served() and time.monotonic() < self._retry_at:
             return
+        for socket in self._service, self._registrar:
+            if socket.is_taken_over():
+                self.close()
+                self.problem = f"another DRA driver has taken over {socket.path}. Stop one of the two."
+                return
         self._registrar.close(_GRACE_SECONDS)
-        self.problem, self._retry_at = self.problem or self._unregistered, float("inf")
+        self.problem, self._retry_at = self._rejection or self._unregistered, float("inf")
         if not self._service.is_served():
             self._service.serve(_GRACE_SECONDS)
         self._registrar.serve()
@@ -149,12 +155,12 @@ class DraEndpoint:
         self, status: registration.RegistrationStatus, _: grpc.ServicerContext
     ) -> registration.RegistrationStatusResponse:
         if status.plugin_registered:
-            self.problem, self._retry_at = "", float("inf")
+            self.problem, self._rejection, self._retry_at = "", "", float("inf")
             self.registrations += 1
             structlog.get_logger().info("registered", driver=self._driver, socket=self._service.path)
             self._on_registered()
         else:
-            self.problem = (
+            self.problem = self._rejection = (
                 f"the kubelet did not register the driver: {status.error}. It has to be 1.34 or later."
             )
             self._retry_at = time.monotonic() + _RETRY_SECONDS

@@ -20,6 +20,8 @@ _VERSION = api.DESCRIPTOR.package
 _REGISTER_SECONDS = 10
 _RETRY_SECONDS = 1
 _FIRST_CALL_SECONDS = 10
+# For the kubelet to act on the end of a stream, which it does not acknowledge.
+_DISCONNECT_SECONDS = 1
 
 
 class Endpoint:
@@ -59,6 +61,7 @@ class Endpoint:
     def _keep_served(self, kubelet: object) -> None:
         if self._socket.is_taken_over():
             # Taking it back would have two plugins take turns for ever.
+            self.close()
             cause = f"another device plugin has taken over {self._socket.path}"
             raise Refusal(cause, cure="Stop one of the two.", code="kubernetes.already-running")
         kubelet_replaced = self._registered and kubelet not in (None, self._kubelet_tried)
@@ -85,11 +88,23 @@ class Endpoint:
             self._register()
 
     def _register(self) -> None:
-        resource, path = self.servicer.resource, self._socket.path
-        request = api.RegisterRequest(
-            version=_VERSION, endpoint=os.path.basename(path), resource_name=resource, options=PLUGIN_OPTIONS
-        )
         self._registered, self._streams_before = False, self.servicer.streams_opened
+        try:
+            self._announce_socket()
+        except Refusal:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            raise
+        self._registered, self._retry_at = True, time.monotonic() + _FIRST_CALL_SECONDS
+        self.registrations += 1
+        self.problem = ""
+        structlog.get_logger().info("registered", resource=self.servicer.resource, socket=self._socket.path)
+
+    def _announce_socket(self) -> None:
+        """Asks the kubelet to connect to whoever listens at the socket's path."""
+        resource, name = self.servicer.resource, os.path.basename(self._socket.path)
+        request = api.RegisterRequest(
+            version=_VERSION, endpoint=name, resource_name=resource, options=PLUGIN_OPTIONS
+        )
         try:
             client.call(
                 self._kubelet_socket,
@@ -99,22 +114,38 @@ class Endpoint:
                 _REGISTER_SECONDS,
             )
         except grpc.RpcError as error:
-            self._retry_at = time.monotonic() + _RETRY_SECONDS
             raise Refusal(
                 f"the kubelet at {self._kubelet_socket} did not register {resource}: {client.status_text(error)}",
                 cure="See its log.",
                 code="kubernetes.not-registered",
             ) from error
-        self._registered, self._retry_at = True, time.monotonic() + _FIRST_CALL_SECONDS
-        self.registrations += 1
-        self.problem = ""
-        structlog.get_logger().info("registered", resource=resource, socket=path)
 
     def close(self) -> None:
         """Stops serving, and leaves the node's capacity standing, as a plugin that only restarts should."""
+        was_registered, self._registered = self._registered, False
         self._socket.close()
+        if was_registered and self._socket.is_taken_over():
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        """Registers the plugin that has taken the socket.
+
+        When our stream ends, the kubelet drops whoever then holds the resource's name. NVIDIA's plugin does not
+        notice that, and would leave the node with no GPUs.
+        """
+        time.sleep(_DISCONNECT_SECONDS)
+        log = structlog.get_logger()
+        try:
+            self._announce_socket()
+        except Refusal as refusal:
+            log.warning("warning", message=f"the other device plugin may need a restart, since {refusal}")
+        else:
+            log.info("handed-over", resource=self.servicer.resource, socket=self._socket.path)
 
     def withdraw(self) -> None:
-        """Takes the resource off the node's capacity, and stops serving."""
+        """Takes the resource off the node's capacity, unless it is now another plugin's, and stops serving."""
+        if self._socket.is_taken_over():
+            self.close()
+            return
         self.servicer.withdraw()
         self._socket.close(grace=1)
