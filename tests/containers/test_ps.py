@@ -186,3 +186,15 @@ def test_a_user_sees_their_own_containers_and_is_told_so(ps, run_container, runt
     assert held(own) == held(all_of_them) == {container.id: ["3"]}
     assert (own["complete"], all_of_them["complete"]) == (False, True)
     assert "without root" in own["warnings"][0]
+
+
+@pytest.mark.private
+def test_a_broken_configuration_gives_a_warning_and_its_valid_keys_count(ps, launcher, run_container):
+    container = run_container(env={"NVIDIA_VISIBLE_DEVICES": "1"})
+    launcher.config.write_text(launcher.config.read_text() + "\nkeep-drivr: true\n")
+
+    report = ps("--json")
+
+    assert held(report)[container.id] == ["1"]
+    assert "keep-drivr" in report["warnings"][0]
+    assert "keep-drivr" in ps().stderr

@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness.cluster import GPU, running
 from tests.harness.inspection import listed_uuids
+from tests.kubernetes.packaged_ps import assert_same_without_grpc
 
 MIG = "nvidia.com/mig-2g.20gb"
 
@@ -53,3 +54,4 @@ def test_it_resolves_replicas_and_instances_and_marks_use_without_an_allocation(
         pod for pod in pods for line in table if f"default/{pod.name} " in line and "unallocated" in line
     }
     assert marked == {stowaway}
+    assert_same_without_grpc(cluster, pods)

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
-from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.diagnostics.ps.holders import find_holders
 from gpu_runtime.diagnostics.ps.report import HeldDevice, Holding
+from gpu_runtime.diagnostics.settings import settings_despite_errors
 
 _LONGEST_CELL = 320  # a namespace and a pod's name
 
@@ -26,12 +26,14 @@ def ps(as_json: JsonFlag = False) -> None:
       sudo gpu-runtime-ctl ps | grep shared
       sudo gpu-runtime-ctl ps --json | jq '.holders[] | select(.device.index == "0")'
     """
-    report = find_holders(load_settings(find_config()))
+    warnings: list[str] = []
+    report = find_holders(settings_despite_errors(warnings))
+    warnings += report.warnings
     if as_json:
         holders = [_as_json(holding) for holding in report.holdings]
-        print_json({"holders": holders, "complete": report.complete, "warnings": report.warnings})
+        print_json({"holders": holders, "complete": report.complete, "warnings": warnings})
         return
-    print_warnings(report.warnings)
+    print_warnings(warnings)
     if not report.holdings and sys.stdout.isatty():
         print("No running container holds a GPU." if report.complete else "No visible container holds a GPU.")
         return
@@ -67,7 +69,8 @@ def _notes(holding: Holding) -> str:
     notes = {
         "shared": bool(holding.shared_with),
         holding.device.state: holding.device.state != "ok",
-        "unallocated": holding.allocated is False,
+        "monitor": holding.monitor,
+        "exempt" if holding.exempt else "unallocated": holding.allocated is False,
         "unconfined": holding.confined is False,
     }
     return ",".join(note for note, applies in notes.items() if applies)
@@ -117,6 +120,8 @@ def _as_json(holding: Holding) -> dict[str, object]:
             "container": pod.container or None,
         },
         "allocated": holding.allocated,
+        "exempt": holding.exempt,
+        "monitor": holding.monitor,
         "shared": bool(holding.shared_with),
         "shared_with": holding.shared_with,
     }

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.diagnostics.ps.access import DeviceAccess
 from gpu_runtime.diagnostics.ps.containers import find_containers
-from gpu_runtime.diagnostics.ps.report import DriverId, HeldDevice, Holding, Report
-from gpu_runtime.kubernetes.common.podresources import list_resources
+from gpu_runtime.diagnostics.ps.report import DriverId, HeldDevice, Holding, Pod, Report
+from gpu_runtime.kubernetes.common.checkpoints import read_resources
+from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN, DRA_DRIVER
+from gpu_runtime.kubernetes.common.podresources import NoGrpc, Resources, list_resources
 from gpu_runtime.linux.identity import is_real_root
 from gpu_runtime.linux.processes import Process, list_processes, others_are_hidden
 from gpu_runtime.node import procfs
 from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import Accelerator, accelerators_of
+
+_MANIFESTS_NAMESPACE = "kube-system"
 
 
 def find_holders(settings: Settings) -> Report:
@@ -34,6 +39,7 @@ def find_holders(settings: Settings) -> Report:
     warnings = list(blind_spots)
     devices = _describe_devices(settings, {driver_id for _, driver_id, _ in held}, warnings)
     holdings = [Holding(container, devices[driver_id], confined) for container, driver_id, confined in held]
+    holdings = [_mark_role(holding, inspectable[holding.container.pid], settings) for holding in holdings]
     holdings = _mark_allocated(_mark_shared(holdings), settings, warnings)
     return Report(sorted(holdings, key=_order), not blind_spots, warnings)
 
@@ -81,36 +87,68 @@ def _describe(held: DriverId, present: dict[DriverId, Accelerator]) -> HeldDevic
     return HeldDevice(held, "ok" if itself else "gone", whole.gpu, itself)
 
 
+def _mark_role(holding: Holding, process: Process, settings: Settings) -> Holding:
+    """Marks the pods of exempt namespaces, and our own services.
+
+    A tenant could give its program the name of one of ours, so that counts only in the operator's namespaces.
+    """
+    pod = holding.container.pod
+    if pod is None:
+        return holding
+    exempt = bool(pod.namespace) and pod.namespace in settings.exempt_namespaces
+    # A script's name comes after its interpreter's.
+    programs = {os.path.basename(argument) for argument in process.arguments()[:2]}
+    is_ours = not programs.isdisjoint((DEVICE_PLUGIN, DRA_DRIVER))
+    return holding._replace(
+        exempt=exempt, monitor=is_ours and (exempt or pod.namespace == _MANIFESTS_NAMESPACE)
+    )
+
+
 def _mark_shared(holdings: list[Holding]) -> list[Holding]:
     holders = defaultdict(set)
     for holding in holdings:
-        holders[holding.device.id].add(holding.container.pid)
+        if not holding.monitor:
+            holders[holding.device.id].add(holding.container.pid)
     sharers = {
         held: {pid for other, pids in holders.items() if held.overlaps(other) for pid in pids}
         for held in holders
     }
-    return [
-        holding._replace(shared_with=tuple(sorted(sharers[holding.device.id] - {holding.container.pid})))
-        for holding in holdings
-    ]
+
+    def marked(holding: Holding) -> Holding:
+        others = sharers[holding.device.id] - {holding.container.pid}
+        return holding._replace(shared_with=tuple(sorted(others)))
+
+    return [holding if holding.monitor else marked(holding) for holding in holdings]
 
 
 def _mark_allocated(holdings: list[Holding], settings: Settings, warnings: list[str]) -> list[Holding]:
-    """Asks the kubelet whether it gave the pods the devices that they hold."""
-    if not any(holding.container.pod for holding in holdings):
+    """Marks whether the kubelet gave the pods the devices that they hold."""
+    pods = {holding.container.pod for holding in holdings if holding.container.pod}
+    if not pods:
         return holdings
     try:
-        resources = list_resources(settings.kubelet_root_dir)
+        resources = _find_resources(pods, settings)
     except Refusal as refusal:
         warnings.append(f"allocations are not shown: {refusal}")
         return holdings
 
     def marked(holding: Holding) -> Holding:
         pod, uuid = holding.container.pod, holding.device.uuid
-        given = pod and resources.get((pod.namespace, pod.name, pod.container))
+        given = pod and resources.get(pod)
         return holding._replace(allocated=given.allocated(uuid)) if given and uuid else holding
 
     return [marked(holding) for holding in holdings]
+
+
+def _find_resources(pods: set[Pod], settings: Settings) -> dict[Pod, Resources | None]:
+    """Asks the kubelet, which knows each container's claims, or without gRPC reads its files."""
+    try:
+        listed = list_resources(settings.kubelet_root_dir)
+    except NoGrpc:
+        containers = {(pod.uid, pod.container) for pod in pods if pod.uid}
+        stored = read_resources(settings.kubelet_root_dir, settings.kubelet_checkpoint, containers)
+        return {pod: stored.get((pod.uid, pod.container)) for pod in pods}
+    return {pod: listed.get((pod.namespace, pod.name, pod.container)) for pod in pods}
 
 
 def _order(holding: Holding) -> tuple[object, ...]:

@@ -80,6 +80,10 @@ class Holding(NamedTuple):
     """The pids of the other containers that hold this device, a part of it, or the GPU that it is part of."""
     allocated: bool | None = None
     """Whether the kubelet gave it this device. None outside a pod, or if that is not known."""
+    exempt: bool = False
+    """Whether its pod's namespace is one in which allocations are not enforced."""
+    monitor: bool = False
+    """Whether it is our device plugin or DRA driver, which watches the device and runs no work on it."""
 
 
 class Report(NamedTuple):

@@ -33,6 +33,10 @@ class Resources(NamedTuple):
         return None if self.unresolved else False
 
 
+class NoGrpc(Refusal):
+    """The kubelet cannot be asked from this installation, as from the .deb or the .rpm."""
+
+
 def _list_pods(kubelet_root_dir: str) -> Sequence[PodResources]:
     socket = os.path.join(kubelet_root_dir, "pod-resources/kubelet.sock")
     try:
@@ -41,7 +45,7 @@ def _list_pods(kubelet_root_dir: str) -> Sequence[PodResources]:
         from gpu_runtime.rpc import client
         from gpu_runtime.rpc.podresources_pb2 import ListPodResourcesRequest, ListPodResourcesResponse
     except ImportError as error:
-        raise Refusal(
+        raise NoGrpc(
             "asking the kubelet needs grpcio and protobuf",
             cure="Install the extra: pip install '.[kubernetes]'.",
             code="kubernetes.missing-module",
