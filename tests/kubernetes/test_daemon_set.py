@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpu_runtime import __version__
 from tests.harness import REPOSITORY
 from tests.harness.archives import write_archive
 from tests.harness.cluster import GPU, running
@@ -14,7 +15,7 @@ NAMESPACE = "kube-system"
 
 @pytest.fixture(scope="module")
 def _loaded_image(_shared_cluster, plugin_image):
-    names = {"localhost/gpu-device-plugin:latest": ()}
+    names = {f"localhost/gpu-device-plugin:{__version__}": ()}
     _shared_cluster.load(write_archive(plugin_image, plugin_image.with_suffix(".tar"), names))
 
 
@@ -53,6 +54,9 @@ def test_the_base_serves_pods_while_only_its_own_namespace_is_exempt(cluster, no
 
     assert len(held_gpus(allocated, node)) == 2
     assert held_gpus(unallocated, node) == set()
+    rows = [line.split() for line in cluster.machine.ctl("ps").splitlines()]
+    for name, notes in (f"{NAMESPACE}/{plugin.name}", "monitor,exempt"), (f"default/{allocated.name}", "-"):
+        assert {row[-1] for row in rows if name in row} == {notes}
     assert plugin.container_status()["restartCount"] == 0
 
 

@@ -7,6 +7,7 @@ import errno
 import pytest
 import yaml
 
+from gpu_runtime import __version__
 from tests.harness.archives import write_archive
 from tests.harness.claims import (
     DRIVER,
@@ -22,6 +23,7 @@ from tests.harness.cluster import GPU, PLUGIN, running
 from tests.harness.inspection import held_gpus, listed_uuids
 from tests.harness.probe import PERMITTED
 from tests.harness.waiting import wait_for
+from tests.kubernetes.packaged_ps import assert_same_without_grpc
 
 ENFORCE = {"kubernetes": {"allocation-policy": "enforce", "exempt-namespaces": [NAMESPACE]}}
 
@@ -96,6 +98,7 @@ def test_each_claim_has_its_own_gpu_under_enforce_and_leaves_nothing(cluster, no
         ("sharing", "server", node.gpus[shared].uuid, True),
         ("sharing", "sidecar", node.gpus[shared].uuid, True),
     ]
+    assert_same_without_grpc(cluster, pods)
 
     uids = claims.uids()
     for files in (claims.specs(), claims.state()):
@@ -276,7 +279,7 @@ def test_a_gpu_moves_from_the_plugin_to_the_driver_only_when_its_pod_has_gone(cl
 @pytest.fixture
 def daemon_set(cluster, node, overlay, claims, plugin_image):
     """The overlay's, with the changes that this node and this cluster need. Gives its pod."""
-    names = {"localhost/gpu-device-plugin:latest": ()}
+    names = {f"localhost/gpu-device-plugin:{__version__}": ()}
     cluster.load(write_archive(plugin_image, plugin_image.with_suffix(".dra.tar"), names))
     cluster.configure(ENFORCE)
     (manifest,) = (copy.deepcopy(each) for each in overlay if each["kind"] == "DaemonSet")

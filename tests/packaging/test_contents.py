@@ -1,4 +1,4 @@
-"""What is in the .deb."""
+"""What `make dist` builds, and what is in the packages."""
 
 import importlib.metadata
 import subprocess
@@ -6,6 +6,9 @@ import subprocess
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from tests.harness import REPOSITORY
+from tests.harness.prerequisites import lacking
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +51,25 @@ def test_each_carried_package_keeps_its_licence(tree):
     ]
     assert [name.partition("-")[0] for name in without] == ["nvidia_ml_py"]
     assert "Redistribution and use" in (private / "pynvml.py").read_text()
+
+
+@pytest.fixture
+def release():
+    """The files that SHA256SUMS lists, by their suffixes."""
+    sums = REPOSITORY / "dist/SHA256SUMS"
+    if not sums.exists():
+        lacking("there is no release in dist/: run `make dist`")
+    paths = [sums.with_name(line.split()[1]) for line in sums.read_text().splitlines()]
+    return {path.suffix: path for path in paths}
+
+
+def test_the_checksums_cover_the_three_packages(release):
+    assert set(release) == {".whl", ".deb", ".rpm"}
+    subprocess.run(["sha256sum", "--check", "SHA256SUMS"], cwd=REPOSITORY / "dist", check=True)
+
+
+def test_the_rpm_has_the_debs_files(release, tree, tmp_path):
+    query = ["rpm", "--dbpath", tmp_path, "--query", "--list", "--package", release[".rpm"]]
+    listed = subprocess.run(query, check=True, capture_output=True, text=True).stdout.splitlines()
+    files = {f"/{path.relative_to(tree)}" for path in tree.rglob("*") if not path.is_dir()}
+    assert {path for path in listed if not (tree / path[1:]).is_dir()} == files

@@ -16,7 +16,7 @@ resources:
 images:
   - name: gpu-device-plugin
     newName: localhost/gpu-device-plugin
-    newTag: latest
+    newTag: 0.2.0
 configMapGenerator:
   - name: gpu-dra-driver
     files:
