@@ -9,9 +9,9 @@ from tests.harness.machines import Daemon
 SOCKET = "/run/containerd/containerd.sock"
 
 
-def verdicts(engine):
+def verdicts(engine, **options):
     """doctor's findings on this engine, by id."""
-    report = json.loads(engine.machine.run(CTL, "doctor", "--json").stdout)
+    report = json.loads(engine.machine.run(CTL, "doctor", "--json", **options).stdout)
     return {each["id"]: each for each in report["findings"] if each["id"].startswith(f"{engine.name}.")}
 
 
@@ -59,8 +59,28 @@ def test_containerd_from_another_file_to_working(machine):
 
 def test_containerd_with_its_cri_turned_off(machine):
     containerd = Containerd(machine, "1.6")
-    machine.write(containerd.config, 'disabled_plugins = ["cri"]\n')
+    machine.write(containerd.config, "version = 2\n")
     containerd.install()
+    installed = machine.path(containerd.config).read_text()
+    machine.write(containerd.config, 'disabled_plugins = ["io.containerd.grpc.v1.cri"]\n' + installed)
     containerd.start()
 
     assert "disabled_plugins" in verdicts(containerd)["containerd.no-cri"]["cure"]
+
+
+def test_containerd_that_ignores_our_entry_is_found_out_without_grpcio(machine):
+    containerd = Containerd(machine, "2")
+    machine.write(containerd.config, 'version = 2\nimports = ["conf.d/*.toml"]\n')
+    containerd.install("--set-as-default")
+    machine.write("/etc/containerd/conf.d/99-other.toml", "version = 3\n")
+    machine.write("/etc/no-grpc/grpc.py", "raise ImportError")
+    containerd.start()
+
+    found = verdicts(containerd, env={"PYTHONPATH": "/etc/no-grpc"})
+
+    assert list(found) == ["containerd.not-heeded", "containerd.unseen"]
+    assert "mix versions" in found["containerd.not-heeded"]["cure"]
+    assert "install --engine containerd --set-as-default &&" in found["containerd.not-heeded"]["command"]
+
+    containerd.install("--set-as-default")
+    assert "containerd.ok" in verdicts(containerd, env={"PYTHONPATH": "/etc/no-grpc"})

@@ -38,6 +38,12 @@ def ask_docker_that_replies(listener, reply):
         return answer.result()
 
 
+def test_dockers_release_is_read_from_its_answer(listener):
+    reply = b'HTTP/1.1 200 OK\r\n\r\n{"Runtimes": {}, "ServerVersion": "29.2.0-rc.1"}'
+
+    assert ask_docker_that_replies(listener, reply).release == (29, 2)
+
+
 def test_dockers_answer_may_come_in_chunks(listener):
     reply = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (len(INFO), INFO)
 

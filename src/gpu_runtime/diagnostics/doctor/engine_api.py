@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import http.client
 import json
+import re
 import socket
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ class Runtimes(NamedTuple):
     """By the runtime's name."""
     default: str
     cdi: bool
+    release: tuple[int, ...] = ()
+    """Docker's version, if it has said."""
 
 
 class CriNotServed(Exception):
@@ -45,6 +48,7 @@ def ask_docker(address: str) -> Runtimes:
         _programs(keypath.get(info, ("Runtimes",))),
         str(info.get("DefaultRuntime", "")),
         bool(info.get("CDISpecDirs")),
+        tuple(map(int, re.findall(r"[0-9]{1,9}", str(info.get("ServerVersion", "")))[:2])),
     )
 
 

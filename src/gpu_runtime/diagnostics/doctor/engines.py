@@ -35,6 +35,8 @@ from gpu_runtime.linux.processes import others_are_hidden
 from gpu_runtime.linux.programs import is_ours
 
 _FOR_KUBERNETES = ("containerd", "crio")
+_CDI_HOOK = "nvidia-cdi-hook"
+_GPUS_THROUGH_CDI = (29, 2)
 _OCI_HOOK_DIRS = ("/usr/share/containers/oci/hooks.d", "/etc/containers/oci/hooks.d")
 
 
@@ -73,7 +75,9 @@ def _judge(host: Host, engine: RunningEngine) -> Iterator[Finding]:
         yield obstacle
         return
     ours = engine.ours(engine.written)
-    if engine.loaded and _use_of(engine, engine.loaded) != _use_of(engine, engine.written):
+    if engine.ignored:
+        yield _not_heeded(engine, engine.ignored)
+    elif engine.loaded and engine.use_of(engine.loaded) != engine.use_of(engine.written):
         yield _not_loaded(engine)
     elif not ours:
         finding = _without_runtime(host, engine)
@@ -85,7 +89,7 @@ def _judge(host: Host, engine: RunningEngine) -> Iterator[Finding]:
         if theirs := _nvidias_runtime_name(engine):
             yield _nvidia_runtime(engine, theirs, WARNING)
         if engine.name == "docker":
-            yield from _gpus_flag(engine)
+            yield from _gpus_flag(host, engine)
         if not engine.loaded:
             yield from _unconfirmed(engine)
     if engine.unasked:
@@ -116,17 +120,11 @@ def _obstacle(engine: RunningEngine) -> Finding | None:
         cure = f"Correct it: {engine.title} cannot start with it."
         return failure("invalid-config", engine.unreadable.cause, cure)
     if isinstance(engine.unasked, CriNotServed):
-        if not engine.ours(engine.written) and not kubelet_runs():
+        if not engine.ours(engine.ignored or engine.written) and not kubelet_runs():
             return skipped("no-kubernetes", "containerd's CRI is off, and only that has runtimes to set up")
         cure = " ".join(engine.remarks) or "Its log says why."
         return failure("no-cri", "containerd's CRI plugin is not serving", cure, "sudo ctr plugins list")
     return None
-
-
-def _use_of(engine: RunningEngine, runtimes: Runtimes) -> tuple[dict[str, str], bool]:
-    """Gives the runtimes that are ours, and whether one of them is the default."""
-    ours = engine.ours(runtimes)
-    return ours, runtimes.default in ours
 
 
 def _changed_since_start(engine: RunningEngine) -> list[str]:
@@ -135,15 +133,30 @@ def _changed_since_start(engine: RunningEngine) -> list[str]:
     ]
 
 
+def _described(engine: RunningEngine, runtimes: Runtimes) -> str:
+    ours, default = engine.use_of(runtimes)
+    entries = listed(f"{name} = {program}" for name, program in ours.items())
+    return f"{entries}{' as the default' if default else ''}" if ours else "no gpu-runtime"
+
+
+def _not_heeded(engine: RunningEngine, ignored: Runtimes) -> Finding:
+    """Words the difference between an engine's files and what its program makes of them. No restart mends that."""
+    cause = (
+        f"{engine.title}'s files have {_described(engine, ignored)}, but it reads them as having "
+        f"{_described(engine, engine.written)}"
+    )
+    ours, is_default = engine.use_of(ignored)
+    name = ignored.default if is_default else next(iter(ours))
+    flags = [*(["--name", name] if name != "nvidia" else []), *(["--set-as-default"] if is_default else [])]
+    if name in engine.written.programs and name not in engine.ours(engine.written):
+        flags.append("--replace-nvidia")
+    cure = " ".join(engine.remarks) or "Install again, which edits the file that counts."
+    return failure("not-heeded", cause, cure, _install_command(engine, *flags))
+
+
 def _not_loaded(engine: RunningEngine) -> Finding:
     """Words the difference between an engine's files and what it has loaded."""
-
-    def described(runtimes: Runtimes) -> str:
-        ours, default = _use_of(engine, runtimes)
-        entries = listed(f"{name} = {program}" for name, program in ours.items())
-        return f"{entries}{' as the default' if default else ''}" if ours else "no gpu-runtime"
-
-    written, loaded = described(engine.written), described(engine.runtimes)
+    written, loaded = _described(engine, engine.written), _described(engine, engine.runtimes)
     cause = f"{engine.config} has {written}, but the running {engine.title} has {loaded}"
     if engine.name == "containerd" and engine.remarks and not _changed_since_start(engine):
         return failure("not-heeded", cause, " ".join(engine.remarks), "sudo containerd config dump")
@@ -181,9 +194,7 @@ def _without_runtime(host: Host, engine: RunningEngine) -> Finding:
             )
     if theirs := _nvidias_runtime_name(engine):
         return _nvidia_runtime(engine, theirs, FAILURE)
-    if engine.runtimes.cdi and any(
-        spec["kind"] == KIND for spec in load_registry(host.settings.cdi_spec_dirs).specs.values()
-    ):
+    if _has_cdi_gpus(host, engine):
         return ok("cdi-only", f"{engine.title} gets GPUs through CDI, as `{KIND}=0`")
     if _has_our_hook(engine):
         return warning(
@@ -202,6 +213,13 @@ def _without_runtime(host: Host, engine: RunningEngine) -> Finding:
         status = WARNING
     cause = f"{engine.title} does not use gpu-runtime: it is not in {engine.config}"
     return Finding("not-installed", status, cause, "Add it.", _install_command(engine))
+
+
+def _has_cdi_gpus(host: Host, engine: RunningEngine) -> bool:
+    """Whether the engine takes CDI devices, and a spec describes the GPUs."""
+    return engine.runtimes.cdi and any(
+        spec["kind"] == KIND for spec in load_registry(host.settings.cdi_spec_dirs).specs.values()
+    )
 
 
 def _has_our_hook(engine: RunningEngine) -> bool:
@@ -226,17 +244,32 @@ def _with_runtime(engine: RunningEngine, names: list[str]) -> Finding:
     )
 
 
-def _gpus_flag(engine: RunningEngine) -> Iterator[Finding]:
-    """Checks that `docker run --gpus` finds a hook, and that the hook is ours."""
+def _tries_cdi_first(engine: RunningEngine) -> bool:
+    """Whether this is a Docker that turns `--gpus` into CDI devices, and calls the hook only if that fails."""
+    return engine.runtimes.release >= _GPUS_THROUGH_CDI and bool(engine.locate(_CDI_HOOK))
+
+
+def _gpus_flag(host: Host, engine: RunningEngine) -> Iterator[Finding]:
+    """Checks that `docker run --gpus` finds a CDI spec or a hook, and that the hook is ours."""
     hook = engine.locate(DOCKER_HOOK)
     symptom = '`--gpus` fails with "could not select device driver"'
-    if not hook:
+    if _tries_cdi_first(engine) and _has_cdi_gpus(host, engine):
+        yield ok(
+            "gpus-cdi",
+            "Docker serves `--gpus` through CDI, where capabilities and NVIDIA_REQUIRE_* do not count",
+        )
+    elif _tries_cdi_first(engine) and engine.runtimes.cdi and not hook:
+        cause = f"`--gpus` fails: Docker finds no CDI spec of {KIND}, and no {DOCKER_HOOK} to fall back on"
+        yield failure(
+            "gpus-no-spec", cause, "Provide the hook, and restart Docker.", _install_command(engine)
+        )
+    elif not hook:
         cause = f"there is no {DOCKER_HOOK} on dockerd's PATH, so {symptom}"
         yield failure(
             "gpus-no-hook", cause, "Provide that name, and restart Docker.", _install_command(engine)
         )
     elif not is_ours(hook):
-        if not _use_of(engine, engine.written)[1]:
+        if not engine.use_of(engine.written)[1]:
             cause = f"`--gpus` without `--runtime` goes to {hook}, which is not ours"
             cure = "Replace it. `uninstall` brings it back."
             yield warning("gpus-other-hook", cause, cure, _install_command(engine, "--replace-nvidia"))
@@ -267,7 +300,7 @@ def _unconfirmed(engine: RunningEngine) -> Iterator[Finding]:
 def check_allocation(host: Host) -> Iterator[Finding]:
     """Checks whether an image can take GPUs by setting NVIDIA_VISIBLE_DEVICES, as every CUDA image does."""
     if not host.settings.accept_env_when_unprivileged:
-        yield ok("allocation.ok", "only privileged containers can ask for GPUs through their environment")
+        yield _without_environment(host)
         return
     found = []
     for engine in host.engines:
@@ -288,8 +321,27 @@ def check_allocation(host: Host) -> Iterator[Finding]:
         elif engine.runtimes.default in ours:
             cause = f"gpu-runtime is {engine.title}'s default, so a CUDA image gets every GPU without being given any"
             cure = (
-                "If that matters here, run such images with `-e NVIDIA_VISIBLE_DEVICES=void`, or hand GPUs out "
-                "through CDI and set requests.accept-env-when-unprivileged to false."
+                "If that matters here, run such images with `-e NVIDIA_VISIBLE_DEVICES=void`. Or set "
+                "requests.accept-env-when-unprivileged to false, and hand GPUs out through CDI."
             )
+            if engine.name == "docker" and not host.settings.accept_engine_requests:
+                cure += " Set requests.accept-engine-requests to true with it, or `--gpus` will be refused."
             found.append(warning("allocation.images", cause, cure))
     yield from found or [ok("allocation.ok", "an image gets GPUs only if its container names the runtime")]
+
+
+def _without_environment(host: Host) -> Finding:
+    """Judges a host that ignores the variable. Docker's hook gets `--gpus` as that very variable."""
+    rule = "only privileged containers can ask for GPUs through their environment"
+    if host.settings.accept_engine_requests:
+        return ok("allocation.ok", f"{rule}, and `--gpus` is honoured")
+    for engine in host.engines:
+        if engine.name != "docker" or (_tries_cdi_first(engine) and _has_cdi_gpus(host, engine)):
+            continue
+        if _has_our_hook(engine) or engine.use_of(engine.runtimes)[1]:
+            return warning(
+                "allocation.gpus-refused",
+                f"{rule}, so `docker run --gpus` is refused for all others",
+                f"Set requests.accept-engine-requests to true, or use `--device {KIND}=0` in its place.",
+            )
+    return ok("allocation.ok", rule)

@@ -12,7 +12,7 @@ from gpu_runtime.diagnostics.doctor.engine_api import Runtimes
 from gpu_runtime.install.engines import ENGINES, keypath, rancher
 from gpu_runtime.install.engines.docker import SNAP_CONFIG
 from gpu_runtime.install.engines.document import merged_data
-from gpu_runtime.install.engines.engine import user_config
+from gpu_runtime.install.engines.engine import EngineConfig, user_config
 from gpu_runtime.install.launchers import WRAPPER
 from gpu_runtime.linux.processes import Process, flag_values, last_value, list_processes
 from gpu_runtime.linux.programs import SYSTEM_PATH, find_programs, is_ours
@@ -31,7 +31,11 @@ class RunningEngine(NamedTuple):
     config: str
     files: tuple[str, ...] = ()
     written: Runtimes = _NOTHING
-    """By its files and its command line."""
+    """By its files and its command line: as its own program reads them if that can tell, or else as we do."""
+    is_confirmed: bool = False
+    """Whether `written` is the word of its own program."""
+    ignored: Runtimes | None = None
+    """What we read in its files, if that makes more use of us than its own program does."""
     remarks: tuple[str, ...] = ()
     """Reasons why it might not heed its files."""
     unreadable: Refusal | None = None
@@ -61,6 +65,11 @@ class RunningEngine(NamedTuple):
             if program and (os.path.basename(program) == WRAPPER or is_ours(self.locate(program)))
         }
 
+    def use_of(self, runtimes: Runtimes) -> tuple[dict[str, str], bool]:
+        """Gives the runtimes that are ours, and whether one of them is the default."""
+        ours = self.ours(runtimes)
+        return ours, runtimes.default in ours
+
 
 def kubelet_runs() -> bool:
     """Whether this host is a Kubernetes node."""
@@ -80,7 +89,7 @@ def find_engines() -> list[RunningEngine]:
             config = _config_of(name, process)
             # dockerd generates this for a containerd of its own, which serves nobody else.
             if not config.endswith("/containerd/containerd.toml"):
-                found.append(_with_answer(read_engine(name, process, config)))
+                found.append(_with_answer(_with_effective(read_engine(name, process, config))))
     if shutil.which("podman"):
         found.append(read_engine("podman", None, ENGINES["podman"].default_path()))
     return sorted(found, key=lambda engine: list(ENGINES).index(engine.name))
@@ -120,15 +129,40 @@ def read_engine(name: str, process: Process | None, config: str) -> RunningEngin
         setup = ENGINES[name].read(config)
     except Refusal as refusal:
         return RunningEngine(name, process, config, unreadable=refusal)
+    return RunningEngine(
+        name, process, config, setup.files, _runtimes_of(setup, process), remarks=setup.warnings
+    )
+
+
+def _with_effective(engine: RunningEngine) -> RunningEngine:
+    """Has the daemon's program print what it makes of the files, which is what the next restart will load."""
+    if engine.unreadable or engine.process is None:
+        return engine
+    program = engine.process.link("exe").removesuffix(" (deleted)")
+    try:
+        # Under another name it is an interpreter, or a binary that holds many programs.
+        setup = ENGINES[engine.name].effective(
+            engine.config, program=program if os.path.basename(program) == engine.process.name else ""
+        )
+    except Refusal as refusal:
+        return engine._replace(unreadable=refusal)
+    if setup is None:
+        return engine
+    printed = _runtimes_of(setup, engine.process)
+    (promised, by_default), (kept, still_default) = engine.use_of(engine.written), engine.use_of(printed)
+    is_ignored = promised.keys() - kept.keys() or (by_default and not still_default)
+    return engine._replace(written=printed, is_confirmed=True, ignored=engine.written if is_ignored else None)
+
+
+def _runtimes_of(setup: EngineConfig, process: Process | None) -> Runtimes:
+    """Adds to an engine's configuration what its command line says."""
     programs = {runtime_name: runtime.program for runtime_name, runtime in setup.runtimes.items()}
     arguments = process.arguments() if process else []
     for added in flag_values(arguments, "--add-runtime"):  # dockerd's, as NAME=PROGRAM
         runtime_name, _, program = added.partition("=")
         programs[runtime_name] = program
     default = last_value(arguments, "--default-runtime") or setup.default or ""
-    return RunningEngine(
-        name, process, config, setup.files, Runtimes(programs, default, bool(setup.cdi)), setup.warnings
-    )
+    return Runtimes(programs, default, bool(setup.cdi))
 
 
 def _with_answer(engine: RunningEngine) -> RunningEngine:

@@ -40,18 +40,22 @@ def printed_by(command: list[str], copies: dict[str, str] | None = None) -> Docu
     return printed if printed.data and done.returncode == 0 else None
 
 
-def check_edit(title: str, effective: EngineConfig | None, edit: ConfigEdit, ours: Registration) -> None:
-    """Refuses an edit that the engine would not heed. `effective` is what it prints with the edit in place."""
-    if effective is None:
-        return
+def shortfall(effective: EngineConfig, ours: Registration) -> str:
+    """Says what an engine would do instead of using our runtime as asked, or gives "" if it would use it."""
     there = effective.runtimes.get(ours.name)
     if there is None:
-        outcome = f"have no runtime named {ours.name}"
-    elif there.program != ours.program:
-        outcome = f"run {quoted(there.program, 200) if there.program else 'another program'} as {ours.name}"
-    elif ours.as_default and effective.default != ours.name:
-        outcome = f"keep {effective.default} as its default runtime"
-    else:
+        return f"have no runtime named {ours.name}"
+    if there.program != ours.program:
+        return f"run {quoted(there.program, 200) if there.program else 'another program'} as {ours.name}"
+    if ours.as_default and effective.default != ours.name:
+        return f"keep {effective.default} as its default runtime"
+    return ""
+
+
+def check_edit(title: str, effective: EngineConfig | None, edit: ConfigEdit, ours: Registration) -> None:
+    """Refuses an edit that the engine would not heed. `effective` is what it prints with the edit in place."""
+    outcome = effective and shortfall(effective, ours)
+    if not outcome:
         return
     raise Refusal(
         f"with gpu-runtime in {edit.path}, {title} says that it would still {outcome}",

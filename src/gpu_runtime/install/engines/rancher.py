@@ -1,6 +1,7 @@
 """k3s and RKE2, which write containerd's file from a Go template each time that they start.
 
-A template is not TOML, so our part is a block between two marks, at its end.
+A template is not TOML, so our part is a block between two marks, at its end. Both also define the runtime
+`nvidia` themselves if they find nvidia-container-runtime, and accept only a runtime so found as the default.
 """
 
 from __future__ import annotations
@@ -14,10 +15,13 @@ from gpu_runtime.install.engines.document import encode_like, read_file
 from gpu_runtime.install.engines.engine import ConfigEdit, EngineConfig, IsOurs, Keys, Registration
 from gpu_runtime.install.engines.keypath import Table, leaves
 from gpu_runtime.install.engines.syntax import TOML, newline_of, render_toml
-from gpu_runtime.linux import files
+from gpu_runtime.linux import files, programs
 
 _SERVICES = {"k3s": ("k3s", "k3s-agent"), "rke2": ("rke2-server", "rke2-agent")}
 _DIRECTORY = "/agent/etc/containerd"
+_SOUGHT = "nvidia-container-runtime"
+# They put the first two before the PATH that systemd gives them.
+_PATH = ("/usr/local/nvidia/toolkit", "/opt/kwasm/bin", *programs.SYSTEM_PATH)
 _BASE = '{{ template "base" . }}'
 _BLOCK = re.compile(r"^# gpu-runtime: begin (\S+)\r?\n(.*?)^# gpu-runtime: end\r?(?:\n|\Z)", re.M | re.S)
 
@@ -57,8 +61,93 @@ def templates(path: str) -> list[str]:
     return [os.path.join(os.path.dirname(path), name) for name in ("config-v3.toml.tmpl", "config.toml.tmpl")]
 
 
+def settings_file(path: str) -> str:
+    """Gives the file in which the operator chooses the default runtime."""
+    return f"/etc/rancher/{distribution(path)}/config.yaml"
+
+
+def needs_nvidia_runtime(path: str, ours: Registration) -> bool:
+    """Whether `install` should provide the name that they seek. Beside a table written by hand, it makes two."""
+    texts = (files.read_text(template) or "" for template in templates(path))
+    return ours.name == "nvidia" and not any(_defines(text, ours.name) for text in texts)
+
+
+def _defines(text: str, name: str) -> bool:
+    """Whether the operator's part of a template has a table for that runtime."""
+    pattern = rf"(?m)^\s*\[.*runtimes\.[\"']?{re.escape(name)}[\"']?[].]"
+    return bool(re.search(pattern, _BLOCK.sub("", text)))
+
+
+def _found_after_install(path: str, ours: Registration) -> tuple[str, bool]:
+    """Gives the nvidia-container-runtime that they will find at their next start, or "", and whether it is ours."""
+    is_provided = ours.replace or (needs_nvidia_runtime(path, ours) and not programs.find_programs(_SOUGHT))
+    for directory in _PATH:
+        program = os.path.join(directory, _SOUGHT)
+        if is_provided and os.path.realpath(directory) == os.path.realpath(os.path.dirname(ours.program)):
+            return program, True
+        if programs.find_programs(program):
+            return program, programs.is_ours(program)
+    return "", False
+
+
+def _check_name(path: str, template: str, text: str, there: str | None, ours: Registration) -> None:
+    """Refuses a name that would not lead to us. `there` is its program in the generated file, if that is not ours."""
+    name = distribution(path)
+    if ours.as_default and ours.name != "nvidia":
+        raise Refusal(
+            f"{name} does not start with {ours.name} as its default: it accepts only a runtime that it finds itself",
+            cure="Leave out --name, or leave out --set-as-default and use a RuntimeClass.",
+            code="install.default-unsupported",
+        )
+    found, is_ours = _found_after_install(path, ours) if ours.name == "nvidia" else ("", False)
+    if found and not is_ours:
+        replace = (
+            f"Remove it, or install with --bin-dir {os.path.dirname(found)}"
+            if ours.replace
+            else ("Replace it with --replace-nvidia (`uninstall` brings it back)")
+        )
+        raise Refusal(
+            f"{name} finds {found}, which is not ours, and makes that its runtime nvidia",
+            cure=f"{replace}, or add ours beside it with --name NAME.",
+            code="install.name-taken",
+        )
+    by_hand = _defines(text, ours.name)
+    # What they found at their last start, they seek again at the next.
+    was_found = ours.name == "nvidia" and os.path.basename(there or "") == _SOUGHT and not by_hand
+    would_repeat = by_hand and found and _BASE in text
+    if would_repeat or (there is not None and not was_found):
+        raise Refusal(
+            f"{template if by_hand else name} already defines the runtime {ours.name}, and a template "
+            "cannot define it twice",
+            cure=f"Use another --name, or remove that runtime and restart {name} first.",
+            code="install.name-taken",
+        )
+
+
+def _default_advice(path: str, config: EngineConfig, ours: Registration) -> list[str]:
+    name, settings = distribution(path), settings_file(path)
+    if not _found_after_install(path, ours)[1]:
+        return [
+            f"the default runtime was not changed. {name} takes it from {settings}, but does not start with "
+            f"nvidia there unless it finds {_SOUGHT} on its PATH. Install with --bin-dir /usr/local/bin "
+            "--replace-nvidia first."
+        ]
+    if config.default == ours.name:
+        return []
+    return [
+        f"{name} sets the default runtime itself, so it was not changed. "
+        f"Add `default-runtime: {ours.name}` to {settings}, and take it out again before `uninstall`."
+    ]
+
+
 def add_runtime(
-    path: str, version: int, config: EngineConfig, keys: Keys, entry: Table, ours: Registration
+    path: str,
+    version: int,
+    config: EngineConfig,
+    keys: Keys,
+    entry: Table,
+    ours: Registration,
+    is_ours: IsOurs,
 ) -> ConfigEdit:
     """Adds our block to the template, or renews it. `config` is what the generated file says."""
     name = distribution(path)
@@ -75,14 +164,8 @@ def add_runtime(
     text = text if text.strip() else _BASE + "\n"
     own = next((block for block in _BLOCK.finditer(text) if block[1] == ours.name), None)
     there = config.runtimes.get(ours.name)
-    if not own and there and there.program != ours.program:
-        raise Refusal(
-            f"{name} or {template} already defines the runtime {ours.name}, as "
-            f"{there.program or 'another program'}, and a template cannot define it twice",
-            cure="Use another --name, or remove that runtime (for nvidia: NVIDIA's toolkit) "
-            f"and restart {name} first.",
-            code="install.name-taken",
-        )
+    is_foreign = there and not own and there.program != ours.program and not is_ours(there.program)
+    _check_name(path, template, text, there.program if there and is_foreign else None, ours)
     lines = [
         f"# gpu-runtime: begin {ours.name}",
         # They define a runtime for each known program on their PATH, and a repeated table stops containerd.
@@ -96,21 +179,13 @@ def add_runtime(
     if own:
         if ours.program not in _programs(own):
             text = text[: own.start()] + block + text[own.end() :]
-    elif not (there and re.search(rf"runtimes\.[\"']?{re.escape(ours.name)}\b", text)):
+    elif not _defines(text, ours.name):
         # Otherwise the operator has put our runtime in the template by hand.
         text += ("" if text.endswith("\n") else newline) + block
 
     warnings = list(config.warnings)
-    if own and there and there.program not in (ours.program, *_programs(own)):
-        warnings.append(
-            f"{name} last ran with {there.program} as {ours.name}. A runtime that it finds for itself "
-            "takes the place of ours: remove that program, or use another --name."
-        )
-    if ours.as_default and config.default != ours.name:
-        warnings.append(
-            f"{name} sets the default runtime itself, so it was not changed. "
-            f"Add `default-runtime: {ours.name}` to /etc/rancher/{name}/config.yaml."
-        )
+    if ours.as_default:
+        warnings += _default_advice(path, config, ours)
     if ours.enable_cdi and not config.cdi and version < 3:
         warnings.append(
             f"CDI was not turned on: that key is in {name}'s own part of the template. "
