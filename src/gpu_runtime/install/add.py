@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.load import find_config, settings_or_defaults
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.install import executables
+from gpu_runtime.install import executables, low_level
 from gpu_runtime.install.changeset import Changeset, EngineReport
 from gpu_runtime.install.engines import ENGINES
 from gpu_runtime.install.engines.effective import check_edit
 from gpu_runtime.install.engines.engine import Registration
+from gpu_runtime.install.fast_path import runtime_path
 from gpu_runtime.install.launchers import (
     DOCKER_HOOK,
     HOOK,
@@ -21,8 +24,11 @@ from gpu_runtime.install.launchers import (
     WRAPPER,
     Launcher,
     has_nvidia_names,
+    is_wrapper,
+    read_header,
     render_launchers,
 )
+from gpu_runtime.install.orphans import check_drained
 from gpu_runtime.install.record import (
     EditedFile,
     InstallRecord,
@@ -33,6 +39,7 @@ from gpu_runtime.install.record import (
 )
 from gpu_runtime.install.remove import without_us
 from gpu_runtime.install.transaction import File, Link, content_of, rewrite
+from gpu_runtime.linux import files
 from gpu_runtime.linux.programs import SYSTEM_PATH, find_programs, is_ours
 from gpu_runtime.oci.runtime import find_runtime
 
@@ -51,7 +58,14 @@ def plan_install(
         find_runtime(settings.runtimes)  # or every container of that engine would fail
     # Names that we took earlier stay ours, and must follow an upgrade.
     nvidia_names = ours.replace or has_nvidia_names(bin_dir)
-    launchers = render_launchers(config, settings, bin_dir if nvidia_names else "", config_mtime_ns)
+    preferred = low_level.preferences(bin_dir, settings)
+    entries = {
+        engine: _keeping_runtime(engine, path, ours, preferred, settings)
+        for engine, path in engine_files.items()
+    }
+    launchers = render_launchers(
+        config, settings, bin_dir if nvidia_names else "", config_mtime_ns, preferred
+    )
     _add_launchers(record, changeset, launchers)
     if any(ENGINES[engine].calls_nvidia_hook for engine in engine_files) and not nvidia_names:
         _add_docker_hook(record, changeset)
@@ -60,15 +74,46 @@ def plan_install(
     ):
         _add_nvidia_runtime(record, changeset)
     for engine, path in engine_files.items():
-        _add_engine(record, changeset, engine, path, ours)
+        _add_engine(record, changeset, engine, path, entries[engine], launchers)
     return _recorded(record, changeset)
 
 
 def plan_engine(bin_dir: str, engine: str, path: str, ours: Registration) -> Changeset:
-    """Plans an engine's entry alone, for launchers that are already there."""
+    """Plans an engine's entry alone, for launchers that are already there. It may need one more of them."""
     record, changeset = load_record(bin_dir), Changeset()
-    _add_engine(record, changeset, engine, path, ours)
+    ours, launchers = for_installed(bin_dir, engine, path, ours)
+    _add_launchers(record, changeset, launchers)
+    _add_engine(record, changeset, engine, path, ours, launchers)
     return _recorded(record, changeset)
+
+
+def for_installed(
+    bin_dir: str, engine: str, path: str, ours: Registration
+) -> tuple[Registration, list[Launcher]]:
+    """Points `ours` at the launcher in `bin_dir` that keeps the engine's runtime, and renders that if it is new."""
+    header = read_header(files.read_text(ours.program) or "")
+    if not header or ours.program != os.path.join(bin_dir, WRAPPER):
+        return ours, []
+    config = find_config(header.config)
+    settings = settings_or_defaults(config)
+    preferred = low_level.preferences(bin_dir, settings)
+    installed = set(preferred)
+    ours = _keeping_runtime(engine, path, ours, preferred, settings)
+    new = preferred.keys() - installed
+    launchers = render_launchers(config, settings, preferred=preferred) if new else []
+    return ours, [launcher for launcher in launchers if launcher.name in new]
+
+
+def _keeping_runtime(
+    engine: str, path: str, ours: Registration, preferred: dict[str, str], settings: Settings
+) -> Registration:
+    """Points `ours` at the launcher that runs what the entry of its name runs now, or else the default one."""
+    handlers = ENGINES[engine].handlers(ENGINES[engine].load(path))
+    programs = [handlers[name].program for name in (ours.name, "") if name in handlers]
+    bin_dir = os.path.dirname(ours.program)
+    name = low_level.choose_wrapper(bin_dir, programs, preferred, settings)
+    kind = low_level.kind_of(runtime_path(settings, preferred[name]))
+    return replace(ours, program=os.path.join(bin_dir, name), low_level=kind)
 
 
 def _recorded(record: InstallRecord, changeset: Changeset) -> Changeset:
@@ -131,14 +176,25 @@ def _add_nvidia_runtime(record: InstallRecord, changeset: Changeset) -> None:
 
 def _is_any_launcher(program: str) -> bool:
     """Whether a program is the launcher of any installation, even of one that is gone."""
-    return os.path.basename(program) == WRAPPER or is_ours(shutil.which(program) or os.devnull)
+    return is_wrapper(program) or is_ours(shutil.which(program) or os.devnull)
 
 
 def _add_engine(
-    record: InstallRecord, changeset: Changeset, engine: str, config: str, ours: Registration
+    record: InstallRecord,
+    changeset: Changeset,
+    engine: str,
+    config: str,
+    ours: Registration,
+    launchers: list[Launcher],
 ) -> None:
     edit = ENGINES[engine].add_runtime(config, ours, _is_any_launcher)
     check_edit(ENGINES[engine].title, ENGINES[engine].effective(config, edit), edit, ours)
+    runtimes = {
+        os.path.join(os.path.realpath(record.bin_dir), launcher.name): header.runtime
+        for launcher in launchers
+        if (header := read_header(launcher.text))
+    }
+    check_drained(engine, config, {edit.path: edit.after}, runtimes)
     steps = rewrite(edit.path, edit.before, edit.after, "engine")
     changeset.steps += steps
     changeset.warnings += edit.warnings
@@ -161,7 +217,7 @@ def _taken_over(entry: EditedFile, path: str, ours: Registration) -> EditedFile:
     """
     programs_before = ENGINES[entry.engine].programs_in(path, entry.original)
     old = programs_before.pop(ours.name, "")
-    if os.path.basename(old) != WRAPPER or not os.path.isabs(old):
+    if not is_wrapper(old) or not os.path.isabs(old):
         return entry
     other = load_record(os.path.dirname(old))
     inherited = other.engines[path].changes if path in other.engines else ()

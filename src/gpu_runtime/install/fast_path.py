@@ -7,6 +7,7 @@ Launchers outlive upgrades, so the answer and the cache are stored formats. See 
 
 from __future__ import annotations
 
+import binascii
 import os
 
 from gpu_runtime.base.errors import Refusal
@@ -20,12 +21,28 @@ CACHE_NAME = "launcher-1"
 _UNKNOWN_CONFIG = "?"
 
 
-def runtime_path(settings: Settings) -> str:
-    """Finds the low-level runtime, or gives "". Every call then goes to Python, which says what is wrong."""
+def is_chosen(settings: Settings) -> bool:
+    """Whether the operator has set `runtimes`. Spelling out the default, as NVIDIA's stock file does, is no choice."""
+    return settings.runtimes != Settings().runtimes
+
+
+def runtime_path(settings: Settings, preferred: str = "") -> str:
+    """Finds the low-level runtime, or gives "". Every call then goes to Python, which says what is wrong.
+
+    `preferred` is the one that a launcher stays with, unless the operator has chosen.
+    """
     try:
-        return find_runtime(settings.runtimes)
+        first = (preferred,) if preferred and not is_chosen(settings) else ()
+        return find_runtime((*first, *settings.runtimes))
     except Refusal:
         return ""
+
+
+def cache_name(preferred: str) -> str:
+    """Names the cache of the launchers that prefer this runtime. Those that would answer alike share one."""
+    if preferred in ("", runtime_path(Settings())):
+        return CACHE_NAME
+    return f"{CACHE_NAME}-{binascii.crc32(os.fsencode(preferred)):08x}"
 
 
 def grep_arguments(settings: Settings) -> str:
@@ -44,7 +61,9 @@ def _plain_prefix(marker: str) -> str:
     return marker or '"'
 
 
-def refresh(remembered_config: str, watched_config: str, cache_path: str, last_answer: str) -> str:
+def refresh(
+    remembered_config: str, watched_config: str, cache_path: str, last_answer: str, preferred: str = ""
+) -> str:
     """Answers a launcher with `MARKERS|RUNTIME`, and caches that for as long as `watched_config` is unchanged.
 
     While the configuration is broken, `last_answer` stands, so that ordinary containers keep working.
@@ -53,7 +72,7 @@ def refresh(remembered_config: str, watched_config: str, cache_path: str, last_a
     status = files.status_of(watched_config)
     try:
         settings = load_settings(find_config(remembered_config))
-        answer = f"{grep_arguments(settings)}|{runtime_path(settings)}"
+        answer = f"{grep_arguments(settings)}|{runtime_path(settings, preferred)}"
     except Refusal:
         answer = last_answer
     if watched_config == _UNKNOWN_CONFIG or answer.endswith("|"):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,6 +58,8 @@ class Header(NamedTuple):
     """The configuration that it remembers, or "" if it searches the usual places."""
     runtime: str
     """The low-level runtime, when it was written."""
+    preferred: str = ""
+    """The low-level runtime that it stays with while `runtimes` is not set."""
 
 
 def has_nvidia_names(bin_dir: str) -> bool:
@@ -76,27 +79,30 @@ def engine_wrappers(bin_dir: str) -> list[str]:
 
 
 def render_launchers(
-    config: str, settings: Settings, nvidia_dir: str = "", mtime_ns: int | None = None
+    config: str,
+    settings: Settings,
+    nvidia_dir: str = "",
+    mtime_ns: int | None = None,
+    preferred: Mapping[str, str] | None = None,
 ) -> list[Launcher]:
     """Renders the wrapper and the hook, and with `nvidia_dir` also NVIDIA's commands for that directory.
 
     `mtime_ns` is the time that the configuration will have, if the same transaction writes it.
+    `preferred` gives the low-level runtime of the wrapper, and of each copy of it, by name.
     """
     searched = config in ("", load.SYSTEM_CONFIG, load.NVIDIA_CONFIG) and not os.environ.get(load.VARIABLE)
     python = [*python_command("gpu_runtime.cli.launch"), "1"]
     entry = str(_PACKAGE / "cli/launch.py")
-    header = Header("", python[0], entry, "" if searched else config, fast_path.runtime_path(settings))
+    header = Header("", python[0], entry, "" if searched else config, "")
     words = {
         "INTERPRETER": header.python,
         "ENTRY_MODULE": header.entry,
         "REMEMBERED_CONFIG": header.config,
-        "RUNTIME": header.runtime,
         "MARKERS": fast_path.grep_arguments(settings),
         "INSTALLED_CONFIG": config,
         "SYSTEM_CONFIG": load.SYSTEM_CONFIG,
         "NVIDIA_CONFIG": load.NVIDIA_CONFIG,
         "STATE_DIR": settings.state_dir,
-        "CACHE_NAME": fast_path.CACHE_NAME,
         "BIN_DIR": nvidia_dir,
         "GREP": _system_program("grep"),
         "ENV": _system_program("env"),
@@ -111,11 +117,20 @@ def render_launchers(
     }
     status = files.status_of(config)
     launchers = []
-    for name, template in {WRAPPER: WRAPPER, HOOK: HOOK, **(NVIDIA_NAMES if nvidia_dir else {})}.items():
+    wrappers = {WRAPPER: "", **(preferred or {})}
+    templates = {**dict.fromkeys(wrappers, WRAPPER), HOOK: HOOK, **(NVIDIA_NAMES if nvidia_dir else {})}
+    for name, template in templates.items():
+        preference = wrappers.get(name, wrappers[WRAPPER])
+        runtime = fast_path.runtime_path(settings, preference)
         as_nvidia = name in NVIDIA_NAMES and template in (WRAPPER, HOOK)
         own = {
             "NAME": name,
-            "HEADER": _header_lines(header._replace(template=template)),
+            "HEADER": _header_lines(
+                header._replace(template=template, runtime=runtime, preferred=preference)
+            ),
+            "RUNTIME": shlex.quote(runtime),
+            "PREFERRED": shlex.quote(preference),
+            "CACHE_NAME": fast_path.cache_name(preference),
             "PYTHON": shlex.join([*python, "as-nvidia"] if as_nvidia else python),
         }
         launchers.append(
@@ -160,9 +175,9 @@ def read_header(text: str) -> Header | None:
     fields = dict(re.findall(r"(?m)^#: (\w+)=(.*)", text))
     if not fields:
         return _infer_header(text)
-    if _LAST_LINE not in text or not fields.keys() >= set(Header._fields):
+    if _LAST_LINE not in text or not fields.keys() >= set(Header._fields) - {"preferred"}:
         return None
-    return Header(*(fields[name] for name in Header._fields))
+    return Header(*(fields.get(name, "") for name in Header._fields))
 
 
 def _infer_header(text: str) -> Header | None:

@@ -9,7 +9,7 @@ from functools import partial
 from gpu_runtime.base import flags
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.flags import Flag
-from gpu_runtime.install.add import plan_engine
+from gpu_runtime.install.add import for_installed, plan_engine
 from gpu_runtime.install.engines import find_engine
 from gpu_runtime.install.engines.engine import Registration
 from gpu_runtime.install.launchers import WRAPPER
@@ -32,7 +32,7 @@ _CONFIGURE = [
     Flag(
         "drop-in-config", refused="the entry goes into the file that the engine is sure to read; see --config"
     ),
-    Flag("executable-path", refused="the engine is never run to read its configuration"),
+    Flag("executable-path", refused="the engine is sought on PATH"),
     Flag("oci-hook-path", refused=_OCI_HOOK),
     Flag("nvidia-runtime-hook-path", refused=_OCI_HOOK),
 ]
@@ -62,11 +62,13 @@ def _configure(context: Context, arguments: list[str]) -> None:
         enable_cdi=values["cdi.enabled"],
         replace=True,
     )
-    if values["dry-run"]:
-        sys.stdout.buffer.write(engine.add_runtime(path, ours).after)
-        return
     # A user who sets up a rootless engine cannot write to the record of root's installation.
     bin_dir = context.bin_dir if os.access(context.bin_dir, os.W_OK) else local_bin_dir()
+    if values["dry-run"]:
+        sys.stdout.buffer.write(
+            engine.add_runtime(path, for_installed(bin_dir, engine_name, path, ours)[0]).after
+        )
+        return
     changeset = plan_engine(bin_dir, engine_name, path, ours)
     carry_out(changeset.steps, changeset.spare_directories)
     for report in changeset.engines:

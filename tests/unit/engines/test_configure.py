@@ -134,7 +134,7 @@ def test_containerd_warns_when_it_would_ignore_the_entry(tmp_path, text, words):
     assert words in configure("containerd", write(tmp_path / "config.toml", text)).warnings[0]
 
 
-def test_crio_carries_the_monitor_over(tmp_path):
+def test_crio_carries_the_root_and_the_monitor_over(tmp_path):
     write(
         tmp_path / "crio.conf.d/10-crio.conf",
         '[crio.runtime]\ndefault_runtime = "crun"\n[crio.runtime.runtimes.crun]\n'
@@ -142,7 +142,12 @@ def test_crio_carries_the_monitor_over(tmp_path):
     )
     path = tmp_path / "crio.conf.d/99-gpu-runtime.conf"
     configure("crio", path, as_default=True)
-    entry = {"runtime_path": OURS, "runtime_type": "oci", "monitor_path": "/x/conmon"}
+    entry = {
+        "runtime_path": OURS,
+        "runtime_root": "/run/crun",
+        "runtime_type": "oci",
+        "monitor_path": "/x/conmon",
+    }
     assert toml(path) == {"crio": {"runtime": {"default_runtime": "nvidia", "runtimes": {"nvidia": entry}}}}
 
 

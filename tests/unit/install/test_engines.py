@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl import install as commands
+from gpu_runtime.cli.ctl.uninstall import uninstall
 from gpu_runtime.install import add, executables, record, transaction
 from gpu_runtime.install.engines import ENGINES
 from gpu_runtime.linux import files, identity
@@ -43,7 +44,7 @@ class Host:
         self.launcher = str(self.bin / "gpu-runtime")
         self.app = typer.Typer()
         self.app.command()(commands.install)
-        self.app.command()(commands.uninstall)
+        self.app.command()(uninstall)
 
     def run(self, *words):
         return CliRunner().invoke(self.app, list(map(str, words)), catch_exceptions=False).output
@@ -107,7 +108,7 @@ def test_a_file_and_directories_that_install_created_are_removed(host, engine):
     host.bin.rmdir()
     host.install(engine, "--set-as-default", "--enable-cdi")
     runtimes, default = host.setup_of(engine)
-    assert (runtimes["nvidia"], default) == (host.launcher, "nvidia")
+    assert (runtimes["nvidia"].removesuffix(".crun"), default) == (host.launcher, "nvidia")
     assert os.access(host.launcher, os.X_OK)
     host.uninstall()
     assert host.snapshot() == {}
@@ -281,6 +282,7 @@ def test_launchers_stay_while_a_file_cannot_be_freed_of_them(host, spoil, words)
 
 
 def test_undoing_one_engine_keeps_the_launchers_and_the_other_engines(host):
+    host.file("podman", '[engine]\nruntime = "runc"\n')
     host.install("docker")
     host.install("podman")
     assert os.readlink(host.bin / "nvidia-container-runtime-hook") == "gpu-runtime-hook"

@@ -32,6 +32,8 @@ class Registration:
     enable_cdi: bool = False
     replace: bool = False
     """Whether it may take the place of someone else's runtime of that name."""
+    low_level: str = ""
+    """The kind of runtime in which `program` ends, runc or crun, if that is known."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch("[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", self.name):
@@ -62,6 +64,25 @@ class EngineConfig(NamedTuple):
     default_file: str | None
     cdi: bool | None
     warnings: tuple[str, ...]
+
+
+class Handler(NamedTuple):
+    """What an engine runs for a container that names one of its runtimes."""
+
+    program: str
+    root: str = ""
+    """The directory of the containers' state, if the entry decides it."""
+
+
+class Monitored(NamedTuple):
+    """A running container, as the command line of its monitor describes it."""
+
+    name: str
+    started_with: Handler
+    handler: str | None
+    """The name by which the engine will look its handler up, or None if that is unknown."""
+    follows_default: bool
+    """Whether that name can be "", for whichever runtime is the default at the time."""
 
 
 class Keys(NamedTuple):
@@ -121,6 +142,8 @@ class Engine(ABC):
     entry_kind: type = dict
     calls_nvidia_hook = False
     """Whether it serves `--gpus` by seeking nvidia-container-runtime-hook on its PATH."""
+    drain_advice = "Stop them"
+    """How to be rid of running containers, as the start of a sentence."""
 
     @abstractmethod
     def keys(self, layers: list[Document]) -> Keys: ...
@@ -163,6 +186,24 @@ class Engine(ABC):
     def prerequisites(self, target: Document, layers: list[Document]) -> dict[Key, Any]:
         """Gives what else must be set before the file can take a runtime."""
         return {}
+
+    def companions(self, data: Table, ours: Registration) -> dict[Key, Any]:
+        """Gives the keys outside our entry that must name it too. `is_needless` says when they can go."""
+        return {}
+
+    def combined(self, layers: list[Document]) -> Table:
+        """Gives what the files say together."""
+        return merged_data(layers)
+
+    def handlers(self, layers: list[Document]) -> dict[str, Handler]:
+        """Gives what each runtime's name leads to, built-in ones too. The default is under "" as well."""
+        config = self._summarise(layers)
+        named = {name: Handler(runtime.program or "runc") for name, runtime in config.runtimes.items()}
+        return {**named, "": named.get(config.default or "runc", Handler("runc"))}
+
+    def monitored_by(self, words: list[str]) -> Monitored | None:
+        """Reads a monitor's command line, if it is this engine's, and the engine looks handlers up again."""
+        return None
 
     def is_needless(self, document: Document, prerequisite: Key) -> bool:
         """Whether a prerequisite that we set can go, from a file that has lost our runtime."""
@@ -214,7 +255,8 @@ class Engine(ABC):
 
         document = self.target(layers, path, ours)
         values = self.prerequisites(document, layers)
-        values[(*keys.runtimes, ours.name)] = self.entry(merged_data(layers), keys, ours)
+        values[(*keys.runtimes, ours.name)] = self.entry(self.combined(layers), keys, ours)
+        values |= self.companions(self.combined(layers), ours)
         if ours.as_default:
             values[keys.default] = ours.name
         if ours.enable_cdi and keys.cdi:
@@ -272,7 +314,7 @@ class Engine(ABC):
         return None if created and not document.data and "#" not in document.text else document.encoded()
 
     def _summarise(self, layers: list[Document]) -> EngineConfig:
-        keys, data = self.keys(layers), merged_data(layers)
+        keys = self.keys(layers)
         defined_in = {}
         for layer in layers:
             layer.expect(keys.default, str)
@@ -281,6 +323,7 @@ class Engine(ABC):
             for name in layer.expect(keys.runtimes, dict) or {}:
                 if layer.expect((*keys.runtimes, name), self.entry_kind) is not None:
                     defined_in[name] = layer.path
+        data = self.combined(layers)
         return EngineConfig(
             files=tuple(layer.path for layer in layers if layer.saved is not None),
             runtimes={
