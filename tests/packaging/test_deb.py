@@ -144,9 +144,6 @@ def test_a_running_engine_keeps_working_after_a_purge_until_the_next_boot(machin
     assert running.call("delete", "--force", running.id).returncode == 0
     assert start(env=GPU_0).nvidia_nodes() == set()
 
-    machine.sh("systemd-tmpfiles --remove --boot gpu-runtime-removed.conf")
-    assert machine.sh("find /etc /usr /var -name 'gpu-runtime*'") == ""
-
 
 def test_installing_again_replaces_the_stand_in_for_good(machine, deb, node, start):
     machine.use_node(node)

@@ -56,6 +56,8 @@ class Backup(NamedTuple):
     mode: int = 0
     owner: tuple[int, int] | None = None
     mtime_ns: int | None = None
+    package: str = ""
+    """The package that owned it. Once no package does, it is not brought back."""
 
 
 class Executable(NamedTuple):
@@ -133,7 +135,12 @@ def _tuple_of(item: Validator) -> Validator:
 _BASE64 = all_of(text, lambda encoded: base64.b64decode(encoded, validate=True))
 _OWNER = all_of(_tuple_of(integer()), rule("a user and a group", lambda ids: len(ids) == 2))
 _CHANGE = _object(KeyChange, key=_tuple_of(text), before=object, after=object, existing=integer())
-_BACKUP = _object(Backup, link=text, copy=text, mode=integer(), owner=Maybe(_OWNER), mtime_ns=Maybe(int))
+_BACKUP = all_of(
+    lambda found: {"package": ""} | found if isinstance(found, dict) else found,
+    _object(
+        Backup, link=text, copy=text, mode=integer(), owner=Maybe(_OWNER), mtime_ns=Maybe(int), package=text
+    ),
+)
 _EDITED_FILE = _object(
     EditedFile,
     engine=one_of(*ENGINES),

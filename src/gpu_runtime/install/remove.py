@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.install import executables
+from gpu_runtime.install import executables, stand_ins
 from gpu_runtime.install.changeset import Changeset, EngineReport
 from gpu_runtime.install.engines import ENGINES
 from gpu_runtime.install.engines.document import read_file
 from gpu_runtime.install.engines.engine import Engine
 from gpu_runtime.install.launchers import DOCKER_HOOK, HOOK, NVIDIA_NAMES, WRAPPER, has_nvidia_names
+from gpu_runtime.install.packages import real_place
 from gpu_runtime.install.record import (
     InstallRecord,
+    default_bin_dir,
     digest,
     load_record,
     local_bin_dir,
     recorded_bin_dirs,
     save_steps,
+    system_bin_dir,
 )
-from gpu_runtime.install.transaction import File, content_of, rewrite
+from gpu_runtime.install.stand_ins import NVIDIA_RUNTIME, StandIns, is_stand_in
+from gpu_runtime.install.transaction import File, Link, content_of, rewrite
 from gpu_runtime.linux import files
 from gpu_runtime.linux.programs import find_programs
 
@@ -31,11 +35,14 @@ _Pending = dict[str, tuple[bytes | None, bytes | None]]
 """Each engine file's bytes on disk, and as they will be. Several installations can share one file."""
 
 
-def plan_uninstall(bin_dir: str, engine_files: Mapping[str, str]) -> Changeset:
+def plan_uninstall(
+    bin_dir: str, engine_files: Mapping[str, str], cdi_hooks: Collection[str] = ()
+) -> Changeset:
     """Plans to undo the engines in `engine_files`, or with none, all of them and then the launchers.
 
     `engine_files` gives each engine a file, or "" for all of its files.
     With no `bin_dir`, that is done for every installation that a record or an engine's file tells of.
+    `cdi_hooks` are the programs that CDI specs go on calling.
     """
     scope = engine_files or dict.fromkeys(ENGINES, "")
     records = [load_record(directory) for directory in ([bin_dir] if bin_dir else _find_bin_dirs(scope))]
@@ -56,21 +63,75 @@ def plan_uninstall(bin_dir: str, engine_files: Mapping[str, str]) -> Changeset:
             own = (os.path.join(record.bin_dir, name) for name in (*NVIDIA_NAMES, WRAPPER, HOOK))
             leaving = list(dict.fromkeys([*reversed(record.executables), *own]))
             _check_unused(record, pending)
-        # The same file can be recorded under two spellings of its directory.
-        seen: set[str] = set()
-        for path in leaving:
-            steps = executables.take_away(record, path)
-            real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-            changeset.steps += [] if real in seen else steps
-            seen.add(real)
+        _remove_launchers(record, changeset, leaving, StandIns(record.bin_dir, cdi_hooks))
         changeset.steps += save_steps(record)
         changeset.spare_directories += record.directories
+    if any(stand_ins.expires_at_boot(record.bin_dir) for record in records):
+        changeset.steps += stand_ins.expiry_steps(changeset.steps)
+    changeset.warnings += _missing_successor(changeset, pending)
     return changeset
+
+
+def _remove_launchers(
+    record: InstallRecord, changeset: Changeset, paths: list[str], spares: StandIns
+) -> None:
+    """Takes the launchers away, but for a stand-in at each name that a running engine may still call."""
+    seen: set[str] = set()
+    staying = []
+    for path in paths:
+        current = content_of(path)
+        stand_in = spares.at(path) if executables.is_placed(record, path, current) else None
+        steps = executables.take_away(record, path, stand_in)
+        # The same file can be recorded under two spellings of its directory.
+        if real_place(path) in seen:
+            continue
+        seen.add(real_place(path))
+        changeset.steps += steps
+        if (
+            stand_in
+            and next((step.after for step in steps if step.path == path and step.role == "program"), current)
+            == stand_in
+        ):
+            staying.append(path)
+    if staying:
+        changeset.warnings.append(_why_they_stay(record.bin_dir, staying, spares))
+
+
+def _why_they_stay(bin_dir: str, paths: list[str], spares: StandIns) -> str:
+    callers = ", ".join(sorted({process.name for process in spares.callers}))
+    names = ", ".join(sorted(map(os.path.basename, paths)))
+    cause = f"what is running ({callers}) may still call these, so they stay in {bin_dir}: {names}."
+    again = "`uninstall` is run again with no engine or container running"
+    if all(isinstance(content_of(path), Link) for path in paths):
+        return f"{cause} That lasts until {again}."
+    return (
+        f"{cause} They are stand-ins, which lead to {spares.runtime or 'no runtime'}, until "
+        f"{'the next boot, or until ' if stand_ins.expires_at_boot(bin_dir) else ''}{again}. Running containers "
+        "keep their GPUs. One that starts again gets them only "
+        f"{f'if {spares.successor} is installed' if spares.successor else 'from another runtime'}."
+    )
+
+
+def _missing_successor(changeset: Changeset, pending: _Pending) -> list[str]:
+    """Warns of an engine's file that names NVIDIA's runtime, if no such program will be left."""
+    planned = {real_place(step.path): step.after for step in changeset.steps if step.role == "program"}
+    paths = {*planned, *map(real_place, find_programs(NVIDIA_RUNTIME))}
+    left = (planned.get(path, content_of(path)) for path in paths if os.path.basename(path) == NVIDIA_RUNTIME)
+    if any(content and not is_stand_in(content) for content in left):
+        return []
+    return [
+        f"{path} names {NVIDIA_RUNTIME} again, which is not installed. Install NVIDIA's toolkit or take that "
+        "entry out, or the containers that use it will not start after the next boot."
+        for path, (_, after) in pending.items()
+        if re.search(rf"{NVIDIA_RUNTIME}[\"']", _live_text(after or b""))
+    ]
 
 
 def _find_bin_dirs(scope: Mapping[str, str]) -> list[str]:
     """Finds the installations that a record in the usual place, or an engine's file, tells of."""
     found = recorded_bin_dirs()
+    # The package's launchers, and stand-ins, have no record.
+    found += [system_bin_dir()] if default_bin_dir() == system_bin_dir() else []
     for engine, named in scope.items():
         for path in _read_with(engine, named or ENGINES[engine].default_path()):
             found += re.findall(rf"[\"'](/[^\"'\n]*)/{WRAPPER}[\"']", _live_text(_peek(path)))
@@ -195,12 +256,18 @@ def _check_unused(record: InstallRecord, pending: _Pending) -> None:
 
 def _leaving(record: InstallRecord, paths: Iterable[str]) -> list[str]:
     """Picks out the paths at which `uninstall` would leave nothing."""
-    # A name that goes back to NVIDIA's own program will still lead somewhere.
-    restored = {os.path.basename(path) for path, placed in record.executables.items() if placed.backup}
-    names = {WRAPPER, HOOK, *NVIDIA_NAMES} - restored
+    names = (WRAPPER, HOOK, *NVIDIA_NAMES)
     launchers = [path for path in paths if any(_is_launcher(record, path, name) for name in names)]
     return [
         path
         for path in launchers
         if isinstance(content := content_of(path), File) and executables.is_placed(record, path, content)
+        if not _has_successor(record, os.path.basename(path))
     ]
+
+
+def _has_successor(record: InstallRecord, name: str) -> bool:
+    """Whether a name is not ours alone. NVIDIA's runtime is named by the files that we have just put back."""
+    backups = {os.path.basename(path) for path, placed in record.executables.items() if placed.backup}
+    path = os.path.join(record.bin_dir, name)
+    return name in (NVIDIA_RUNTIME, *backups) or executables.replaced_content(record, path) is not None

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal, reason
+from gpu_runtime.install import packages
 from gpu_runtime.linux import files
 
 _MAX_BYTES = 256 * limits.MIB
@@ -32,11 +33,14 @@ class Link(NamedTuple):
 Content = File | Link | None
 
 
-Role = Literal["program", "engine", "record"]
+Role = Literal["program", "engine", "record", "diversion"]
 
 
 class Step(NamedTuple):
-    """The change of one path. None stands for nothing there."""
+    """The change of one path. None stands for nothing there.
+
+    A step whose role is `diversion` changes dpkg's database and no file. Its Link is where dpkg is sent.
+    """
 
     path: str
     before: Content
@@ -99,7 +103,7 @@ def carry_out(steps: Sequence[Step], spare_directories: Iterable[str] = ()) -> N
                 for directory in missing_directories(step.path):
                     os.mkdir(directory, 0o755)
                     made.append(directory)
-                _put(step.path, step.after)
+                _put(step, step.after)
                 done.append(step)
         except OSError as error:
             stuck = _roll_back(done)
@@ -121,7 +125,7 @@ def _check(step: Step) -> None:
         else:
             fault, cure = "is not yours to write to", f"Run as root, or name another place with {flag}."
         raise Refusal(f"cannot write {step.path}: {directory} {fault}", cure=cure, code="install.unwritable")
-    if content_of(step.path) != step.before:
+    if step.role != "diversion" and content_of(step.path) != step.before:
         raise _changed_meanwhile(step.path)
 
 
@@ -139,8 +143,11 @@ def _uninterrupted() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-def _put(path: str, content: Content) -> None:
-    if content is None:
+def _put(step: Step, content: Content) -> None:
+    path = step.path
+    if step.role == "diversion":
+        packages.set_diversion(path, diverted=content is not None)
+    elif content is None:
         os.unlink(path)
     elif isinstance(content, Link):
         files.replace_link(path, content.target)
@@ -160,7 +167,7 @@ def _roll_back(done: list[Step]) -> list[str]:
     """
     while done:
         try:
-            _put(done[-1].path, done[-1].before)
+            _put(done[-1], done[-1].before)
         except OSError:
             break
         done.pop()

@@ -12,6 +12,7 @@ from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl.output import print_json, print_warnings
 from gpu_runtime.install.changeset import Changeset, unified_diff
 from gpu_runtime.install.engines import ENGINES, find_engine
+from gpu_runtime.install.stand_ins import is_stand_in
 from gpu_runtime.install.transaction import Link, Step, carry_out
 
 Engines = Annotated[
@@ -79,6 +80,12 @@ def _as_json(step: Step) -> dict[str, object]:
 
 
 def _in_words(step: Step, dry_run: bool) -> str:
+    if step.role == "diversion":
+        if isinstance(step.after, Link):
+            return f"{'Would divert' if dry_run else 'Diverted'} dpkg's {step.path} to {step.after.target}"
+        return f"{'Would end' if dry_run else 'Ended'} the diversion of {step.path}"
+    if is_stand_in(step.after):
+        return f"{'Would leave' if dry_run else 'Left'} a stand-in at {step.path}"
     if step.after is None:
         return f"{'Would remove' if dry_run else 'Removed'} {step.path}"
     if isinstance(step.after, Link):

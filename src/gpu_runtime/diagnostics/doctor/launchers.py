@@ -19,6 +19,8 @@ from gpu_runtime.install.launchers import (
     read_header,
 )
 from gpu_runtime.install.record import default_bin_dir, system_bin_dir
+from gpu_runtime.install.stand_ins import is_stand_in
+from gpu_runtime.install.transaction import File
 from gpu_runtime.linux import files, identity
 from gpu_runtime.linux.programs import find_programs
 
@@ -70,6 +72,15 @@ def _faults(host: Host, path: str, caller: str) -> Iterator[Finding]:
     if not text:
         cause = f"{caller} calls {path}, which is no launcher, so each call to the runtime may start Python"
         yield warning("launchers.bypassed", cause, "Let install set the engine up, with --engine.")
+        return
+    if is_stand_in(File(os.fsencode(text))):
+        cause = f"{path} is a stand-in that `uninstall` left for running containers, and grants no GPU"
+        cure = (
+            f"Restart {caller}, which still calls it, or install again."
+            if caller
+            else "To use it, install again."
+        )
+        yield warning("launchers.stand-in", cause, cure, install)
         return
     header = read_header(text)
     if not header or header.template != WRAPPER:
