@@ -48,9 +48,8 @@ create_config() {
     incumbent=/etc/nvidia-container-runtime/config.toml
     [ ! -e "$config" ] && [ ! -L "$config" ] || return 0
     if [ ! -e "$incumbent" ] && [ ! -L "$incumbent" ]; then
-        text=$(sed 's/^#keep-driver: .*/keep-driver: true/' /usr/share/gpu-runtime/config.yaml)
+        text=$(cat /usr/share/gpu-runtime/config.yaml)
     elif text=$(gpu-runtime-ctl config --convert "$incumbent"); then
-        text=$(printf '%s\nkeep-driver: true' "$text")
         say "converted $incumbent to $config, which is the file to edit from now on."
     else
         say "$config was not created, since it would hide the settings in $incumbent."

@@ -12,7 +12,16 @@ from gpu_runtime.install.changeset import Changeset, EngineReport
 from gpu_runtime.install.engines import ENGINES
 from gpu_runtime.install.engines.document import read_file
 from gpu_runtime.install.engines.engine import Engine
-from gpu_runtime.install.launchers import DOCKER_HOOK, HOOK, NVIDIA_NAMES, WRAPPER, has_nvidia_names
+from gpu_runtime.install.launchers import (
+    DOCKER_HOOK,
+    HOOK,
+    NVIDIA_NAMES,
+    NVIDIA_RUNTIME,
+    WRAPPER,
+    engine_wrappers,
+    has_nvidia_names,
+    is_wrapper,
+)
 from gpu_runtime.install.packages import real_place
 from gpu_runtime.install.record import (
     InstallRecord,
@@ -24,7 +33,7 @@ from gpu_runtime.install.record import (
     save_steps,
     system_bin_dir,
 )
-from gpu_runtime.install.stand_ins import NVIDIA_RUNTIME, StandIns, is_stand_in
+from gpu_runtime.install.stand_ins import StandIns, is_stand_in
 from gpu_runtime.install.transaction import File, Link, content_of, rewrite
 from gpu_runtime.linux import files
 from gpu_runtime.linux.programs import find_programs
@@ -59,8 +68,12 @@ def plan_uninstall(
         if engine_files:
             had_hook = any(ENGINES[engine].calls_nvidia_hook for engine in engine_files)
             leaving = _spare_docker_hook(record) if had_hook else []
+            leaving += _spare_runtime_link(record) if "containerd" in engine_files else []
         else:
-            own = (os.path.join(record.bin_dir, name) for name in (*NVIDIA_NAMES, WRAPPER, HOOK))
+            own = (
+                os.path.join(record.bin_dir, name)
+                for name in (*NVIDIA_NAMES, *engine_wrappers(record.bin_dir), WRAPPER, HOOK)
+            )
             leaving = list(dict.fromkeys([*reversed(record.executables), *own]))
             _check_unused(record, pending)
         _remove_launchers(record, changeset, leaving, StandIns(record.bin_dir, cdi_hooks))
@@ -87,11 +100,8 @@ def _remove_launchers(
             continue
         seen.add(real_place(path))
         changeset.steps += steps
-        if (
-            stand_in
-            and next((step.after for step in steps if step.path == path and step.role == "program"), current)
-            == stand_in
-        ):
+        after = next((step.after for step in steps if step.path == path and step.role == "program"), current)
+        if stand_in and after == stand_in:
             staying.append(path)
     if staying:
         changeset.warnings.append(_why_they_stay(record.bin_dir, staying, spares))
@@ -134,7 +144,7 @@ def _find_bin_dirs(scope: Mapping[str, str]) -> list[str]:
     found += [system_bin_dir()] if default_bin_dir() == system_bin_dir() else []
     for engine, named in scope.items():
         for path in _read_with(engine, named or ENGINES[engine].default_path()):
-            found += re.findall(rf"[\"'](/[^\"'\n]*)/{WRAPPER}[\"']", _live_text(_peek(path)))
+            found += re.findall(rf"[\"'](/[^\"'\n]*)/{WRAPPER}(?:\.[\w-]+)?[\"']", _live_text(_peek(path)))
     by_place = {os.path.realpath(directory): directory for directory in reversed([*found, local_bin_dir()])}
     return list(by_place.values())
 
@@ -222,7 +232,7 @@ def without_us(record: InstallRecord, engine: str, path: str, current: bytes | N
 
 def _is_launcher(record: InstallRecord, program: str, launcher: str) -> bool:
     """Whether `program`, as an engine's file spells it, is that launcher of this installation."""
-    if os.path.basename(program) != launcher:
+    if not (is_wrapper(program) if launcher == WRAPPER else os.path.basename(program) == launcher):
         return False
     candidates = [program] if "/" in program else find_programs(program)
     directories = [os.path.realpath(os.path.dirname(path)) for path in candidates]
@@ -235,6 +245,13 @@ def _spare_docker_hook(record: InstallRecord) -> list[str]:
     in_use = any(ENGINES[file.engine].calls_nvidia_hook for file in record.engines.values())
     replaced_another = path in record.executables and record.executables[path].backup
     return [] if in_use or replaced_another or has_nvidia_names(record.bin_dir) else [path]
+
+
+def _spare_runtime_link(record: InstallRecord) -> list[str]:
+    """Lists the link by which k3s and RKE2 detect us, if nothing else needs it."""
+    path = os.path.join(record.bin_dir, NVIDIA_RUNTIME)
+    in_use = any(file.engine == "containerd" for file in record.engines.values())
+    return [] if in_use or content_of(path) != Link(WRAPPER) else [path]
 
 
 def _check_unused(record: InstallRecord, pending: _Pending) -> None:

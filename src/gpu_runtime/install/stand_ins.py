@@ -11,15 +11,18 @@ import re
 import shlex
 from collections.abc import Collection
 
-from gpu_runtime.config.load import NVIDIA_CONFIG, default_settings, settings_or_defaults
+from gpu_runtime.config.load import NVIDIA_CONFIG, default_settings, find_config, settings_or_defaults
 from gpu_runtime.install import fast_path
 from gpu_runtime.install.launchers import (
     DOCKER_HOOK,
     FIRST_BYTES,
     HOOK,
     NVIDIA_NAMES,
+    NVIDIA_RUNTIME,
     WRAPPER,
+    engine_wrappers,
     has_nvidia_names,
+    is_wrapper,
     read_header,
 )
 from gpu_runtime.install.transaction import Content, File, Link, Step, content_of
@@ -28,7 +31,6 @@ from gpu_runtime.linux.processes import Process, flag_values, list_processes
 from gpu_runtime.linux.programs import SYSTEM_PATH, find_programs, is_ours
 from gpu_runtime.oci.cmdline import CREATING_VERBS
 
-NVIDIA_RUNTIME = "nvidia-container-runtime"
 _MARK = "# A stand-in of gpu-runtime, which was uninstalled."
 # As the kernel names them, in 15 characters.
 _CALLERS = r"dockerd|containerd|containerd-shim|crio|conmon|conmonrs|podman|buildkitd|k3s.*|rke2|k0s"
@@ -65,7 +67,7 @@ class StandIns:
     def __init__(self, bin_dir: str, cdi_hooks: Collection[str]) -> None:
         self._bin_dir, self._cdi_hooks = bin_dir, cdi_hooks
         self.callers = find_callers(bin_dir)
-        self.runtime = _low_level_runtime(bin_dir) if self.callers else ""
+        self.runtime = _low_level_runtime(os.path.join(bin_dir, WRAPPER)) if self.callers else ""
         self.successor = _successor(bin_dir, self.runtime) if self.runtime else ""
 
     def at(self, path: str) -> Content:
@@ -78,14 +80,15 @@ class StandIns:
         if name == DOCKER_HOOK:
             # dockerd seeks this name each time that it starts a container with `--gpus`.
             return Link(HOOK)
-        if NVIDIA_NAMES.get(name, name) == WRAPPER:
-            return _script(name, self._runtime_code(name)) if self.runtime else None
+        if is_wrapper(NVIDIA_NAMES.get(name, name)):
+            runtime = _low_level_runtime(path)
+            return _script(name, self._runtime_code(name, runtime)) if runtime else None
         if name == HOOK or path in self._cdi_hooks:
             return _script(name, self._hook_code())
         return None
 
-    def _runtime_code(self, name: str) -> str:
-        code = f'exec {shlex.quote(self.runtime)} "$@"\n'
+    def _runtime_code(self, name: str, runtime: str) -> str:
+        code = f'exec {shlex.quote(runtime)} "$@"\n'
         if name != WRAPPER or not self.successor:
             return code
         successor, creating = (
@@ -119,12 +122,14 @@ def _script(name: str, code: str) -> File:
     return File(head + os.fsencode(f"\n{_MARK}\n{why}\n{code}"), 0o755)
 
 
-def _low_level_runtime(bin_dir: str) -> str:
-    """Finds what the launcher would run now. While the configuration is broken, that is the one in its header."""
-    header = read_header(files.read_text(os.path.join(bin_dir, WRAPPER)) or "")
+def _low_level_runtime(launcher: str) -> str:
+    """Finds what a launcher would run now: the one in its header, unless a valid configuration chooses another."""
+    header = read_header(files.read_text(launcher) or "")
     config, written = (header.config, header.runtime) if header else ("", "")
-    current = fast_path.refresh(config, "?", "", f"|{written}").partition("|")[2]
-    return current or written or fast_path.runtime_path(default_settings())
+    settings = settings_or_defaults(find_config(config))
+    if os.access(written, os.X_OK) and settings.runtimes == default_settings().runtimes:
+        return written
+    return fast_path.runtime_path(settings) or written
 
 
 def _successor(bin_dir: str, runtime: str) -> str:
@@ -148,8 +153,11 @@ def expires_at_boot(bin_dir: str) -> bool:
 def expiry_steps(steps: list[Step]) -> list[Step]:
     """Plans the unit that deletes the system's stand-ins at the next boot, or its removal if `steps` leave none."""
     planned = {os.path.realpath(step.path): step.after for step in steps if step.role == "program"}
-    paths = [os.path.join(directory, name) for directory in SYSTEM_PATH for name in (WRAPPER, HOOK)]
-    paths += [os.path.join(directory, name) for directory in SYSTEM_PATH for name in NVIDIA_NAMES]
+    paths = [
+        os.path.join(directory, name)
+        for directory in SYSTEM_PATH
+        for name in (WRAPPER, HOOK, *NVIDIA_NAMES, *engine_wrappers(directory))
+    ]
 
     def will_be_stand_in(path: str) -> bool:
         if path in planned:
@@ -157,7 +165,7 @@ def expiry_steps(steps: list[Step]) -> list[Step]:
         return os.access(path, os.R_OK) and is_stand_in(content_of(path))
 
     needed = any(map(will_be_stand_in, map(os.path.realpath, paths)))
-    wanted = {_UNIT: File(_unit_text().encode()), _UNIT_LINK: Link(_UNIT)}
+    wanted: dict[str, File | Link] = {_UNIT: File(_unit_text().encode()), _UNIT_LINK: Link(_UNIT)}
     return [
         Step(path, current, content if needed else None, "record")
         for path, content in wanted.items()

@@ -90,7 +90,7 @@ def plan_takeover(bin_dir: str, config: str) -> Takeover:
     mtime_ns = int(time.time()) * 10**9
     steps = tuple(
         step._replace(after=step.after._replace(mtime_ns=mtime_ns))
-        for step in rewrite(target, before if is_yaml else None, after, "engine")
+        for step in rewrite(target, before if is_yaml else None, after, "config")
         if isinstance(step.after, File)
     )
     return Takeover(target, steps, mtime_ns, tuple(warnings))

@@ -33,7 +33,7 @@ class Link(NamedTuple):
 Content = File | Link | None
 
 
-Role = Literal["program", "engine", "record", "diversion"]
+Role = Literal["program", "engine", "record", "config", "diversion"]
 
 
 class Step(NamedTuple):

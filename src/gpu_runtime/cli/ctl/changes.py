@@ -15,6 +15,8 @@ from gpu_runtime.install.engines import ENGINES, find_engine
 from gpu_runtime.install.stand_ins import is_stand_in
 from gpu_runtime.install.transaction import Link, Step, carry_out
 
+_WITH_DIFF = ("engine", "config")
+
 Engines = Annotated[
     list[str] | None,
     typer.Option("--engine", metavar="ENGINE", help=f"{', '.join(ENGINES)}. Can be repeated."),
@@ -61,7 +63,7 @@ def finish(changeset: Changeset, dry_run: bool, as_json: bool, if_nothing: str) 
     visible = [step for step in changeset.steps if step.role != "record"]
     for step in visible:
         print(_in_words(step, dry_run))
-        if dry_run and step.role == "engine":
+        if dry_run and step.role in _WITH_DIFF:
             print(unified_diff(step), end="")
     if not visible:
         print(if_nothing)
@@ -75,7 +77,7 @@ def _action(step: Step) -> str:
 
 
 def _as_json(step: Step) -> dict[str, object]:
-    diff = unified_diff(step) if step.role == "engine" else None
+    diff = unified_diff(step) if step.role in _WITH_DIFF else None
     return {"path": step.path, "action": _action(step), "role": step.role, "diff": diff}
 
 
