@@ -5,6 +5,7 @@ The first sentence of a command's docstring is its summary in `--help`, which cu
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from typing import Annotated
@@ -13,25 +14,40 @@ import typer
 
 from gpu_runtime import __version__
 from gpu_runtime.base.failure import as_refusal
-from gpu_runtime.cli.ctl import cdi, config, demo, doctor, explain, gpus, install, ps, simulate, uninstall
 
-app = typer.Typer(
-    help="Set up gpu-runtime, and see what it does.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command("demo")(demo.demo)
-app.command("list")(gpus.list_gpus)
-app.command("explain")(explain.explain)
-app.command("doctor")(doctor.doctor)
-app.command("ps")(ps.ps)
-app.command("config")(config.config)
-app.command("install")(install.install)
-app.command("uninstall")(uninstall.uninstall)
-app.command("simulate")(simulate.simulate)
-app.add_typer(cdi.app, name="cdi")
+# Each command's module, and the function or the group of subcommands in it.
+_COMMANDS = {
+    "demo": ("demo", "demo"),
+    "list": ("gpus", "list_gpus"),
+    "explain": ("explain", "explain"),
+    "doctor": ("doctor", "doctor"),
+    "ps": ("ps", "ps"),
+    "config": ("config", "config"),
+    "install": ("install", "install"),
+    "uninstall": ("uninstall", "uninstall"),
+    "simulate": ("simulate", "simulate"),
+    "cdi": ("cdi", "app"),
+}
+
+
+def make_app(called: str = "") -> typer.Typer:
+    """Builds the command line. If `called` names a command, only that one is imported, which is faster."""
+    app = typer.Typer(
+        help="Set up gpu-runtime, and see what it does.",
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name in [called] if called in _COMMANDS else _COMMANDS:
+        module, attribute = _COMMANDS[name]
+        command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -40,7 +56,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
@@ -52,6 +67,6 @@ def _options(
 def main() -> None:
     """Runs a command, and reports any exception in one line. GPU_RUNTIME_DEBUG=1 adds its traceback."""
     try:
-        app(prog_name="gpu-runtime-ctl")
+        make_app("".join(sys.argv[1:2]))(prog_name="gpu-runtime-ctl")
     except Exception as error:
         sys.exit(f"gpu-runtime-ctl: {as_refusal(error)}")
