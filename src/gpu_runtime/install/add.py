@@ -58,7 +58,7 @@ def plan_install(
         find_runtime(settings.runtimes)  # or every container of that engine would fail
     # Names that we took earlier stay ours, and must follow an upgrade.
     nvidia_names = ours.replace or has_nvidia_names(bin_dir)
-    preferred = low_level.preferences(bin_dir, settings)
+    preferred = low_level.preferences(record, settings)
     entries = {
         engine: _keeping_runtime(engine, path, ours, preferred, settings)
         for engine, path in engine_files.items()
@@ -96,7 +96,7 @@ def for_installed(
         return ours, []
     config = find_config(header.config)
     settings = settings_or_defaults(config)
-    preferred = low_level.preferences(bin_dir, settings)
+    preferred = low_level.preferences(load_record(bin_dir), settings)
     installed = set(preferred)
     ours = _keeping_runtime(engine, path, ours, preferred, settings)
     new = preferred.keys() - installed
@@ -142,6 +142,7 @@ def _add_launchers(record: InstallRecord, changeset: Changeset, launchers: list[
             f"{others[0]} is still NVIDIA's, for whatever calls it by that path. "
             f"To replace it too, install with --bin-dir {os.path.dirname(others[0])}."
         )
+    changeset.warnings += executables.unprotected(record)
 
 
 def _add_docker_hook(record: InstallRecord, changeset: Changeset) -> None:

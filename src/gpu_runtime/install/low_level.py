@@ -23,6 +23,7 @@ from gpu_runtime.install.launchers import (
     is_wrapper,
     read_header,
 )
+from gpu_runtime.install.record import InstallRecord
 from gpu_runtime.linux import files
 from gpu_runtime.linux.programs import find_programs, is_ours
 
@@ -60,10 +61,12 @@ def nvidias_runtime(program: str) -> str:
     return runtime_path(load.settings_or_defaults(next(filter(os.path.exists, configs), "")))
 
 
-def preferences(bin_dir: str, settings: Settings) -> dict[str, str]:
-    """Maps the name of each wrapper's launcher in `bin_dir` to the low-level runtime that it is to stay with."""
-    names = [WRAPPER, *(name for name in engine_wrappers(bin_dir) if is_ours(os.path.join(bin_dir, name)))]
-    return {name: _preference(os.path.join(bin_dir, name), settings) for name in names}
+def preferences(record: InstallRecord, settings: Settings) -> dict[str, str]:
+    """Maps the name of each of an installation's wrappers, even a deleted one, to the runtime that it stays with."""
+    paths = [os.path.join(record.bin_dir, name) for name in engine_wrappers(record.bin_dir)]
+    paths = [*filter(is_ours, paths), *filter(is_wrapper, record.executables)]
+    names = [WRAPPER, *sorted(map(os.path.basename, paths))]
+    return {name: _preference(os.path.join(record.bin_dir, name), settings) for name in names}
 
 
 def choose_wrapper(
@@ -98,9 +101,23 @@ def _preference(launcher: str, settings: Settings) -> str:
     header = read_header(text) if text.startswith(FIRST_BYTES.decode()) else None
     if header and header.preferred:
         return header.preferred
+    if not header and (runtime := _stand_ins_runtime(text) or _runtime_in_name(launcher)):
+        return runtime
     if is_chosen(settings):
         return ""
     return runtime_path(settings, header.runtime if header and _is_current(launcher, header) else "")
+
+
+def _stand_ins_runtime(text: str) -> str:
+    """Gives the runtime to which a stand-in, left by `uninstall`, hands the containers that still call it."""
+    match = text.startswith(FIRST_BYTES.decode()) and re.search(r"""\nexec ('/[^']*'|/\S*) "\$@"\n\Z""", text)
+    return match[1].strip("'") if match else ""
+
+
+def _runtime_in_name(launcher: str) -> str:
+    """Finds crun for a gpu-runtime.crun that has been spoilt or deleted."""
+    kind = os.path.basename(launcher).partition(".")[2].partition("-")[0]
+    return next(iter(find_programs(kind)), "") if kind and is_wrapper(launcher) else ""
 
 
 def _is_current(launcher: str, header: Header) -> bool:

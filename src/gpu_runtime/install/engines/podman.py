@@ -25,7 +25,7 @@ _SYSTEM = "/etc/containers/containers.conf"
 # From pkg/config/default.go of containers/common. Podman's default is the first of these that it finds.
 _BUILT_IN = ("crun", "runc")
 _PLACES = ("/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin", "/sbin", "/bin")
-# Podman's manual spells this key with a final s, which the program does not read.
+# The program reads this key with no final s.
 _NO_CGROUPS, _NO_CGROUPS_DEFAULT = ("engine", "runtime_supports_nocgroup"), ["crun", "krun"]
 
 
