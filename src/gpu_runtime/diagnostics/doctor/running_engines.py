@@ -13,7 +13,7 @@ from gpu_runtime.install.engines import ENGINES, keypath, rancher
 from gpu_runtime.install.engines.docker import SNAP_CONFIG
 from gpu_runtime.install.engines.document import merged_data
 from gpu_runtime.install.engines.engine import EngineConfig, user_config
-from gpu_runtime.install.launchers import WRAPPER
+from gpu_runtime.install.launchers import is_wrapper
 from gpu_runtime.linux.processes import Process, flag_values, last_value, list_processes
 from gpu_runtime.linux.programs import SYSTEM_PATH, find_programs, is_ours
 
@@ -62,7 +62,7 @@ class RunningEngine(NamedTuple):
         return {
             name: program
             for name, program in runtimes.programs.items()
-            if program and (os.path.basename(program) == WRAPPER or is_ours(self.locate(program)))
+            if program and (is_wrapper(program) or is_ours(self.locate(program)))
         }
 
     def use_of(self, runtimes: Runtimes) -> tuple[dict[str, str], bool]:
