@@ -11,7 +11,7 @@ from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.install.add import plan_install
 from gpu_runtime.install.engines import ENGINES
-from gpu_runtime.install.engines.containerd import PLUGINS
+from gpu_runtime.install.engines.containerd_versions import PLUGINS
 from gpu_runtime.install.engines.engine import Registration
 from gpu_runtime.install.remove import plan_uninstall
 from gpu_runtime.install.transaction import carry_out

@@ -9,7 +9,7 @@ from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.install.add import plan_install
 from gpu_runtime.install.engines import ENGINES, rancher
-from gpu_runtime.install.engines.containerd import PLUGINS
+from gpu_runtime.install.engines.containerd_versions import PLUGINS
 from gpu_runtime.install.engines.engine import Registration
 from gpu_runtime.install.remove import plan_uninstall
 from gpu_runtime.install.transaction import carry_out
@@ -243,3 +243,12 @@ def test_the_warnings_name_the_releases_that_they_concern(node):
     ignored, replaced = node.install(config).warnings
     assert "containerd 2 ignores before 2.3" in ignored
     assert "before 2.0 heeds only the last" in replaced
+
+
+def test_undoing_containerd_alone_takes_the_name_that_k3s_seeks_away(node):
+    generated = node.generate()
+    node.install(generated)
+
+    carry_out(plan_uninstall(str(node.bin), {"containerd": str(generated)}).steps)
+
+    assert not os.path.lexists(node.bin / SOUGHT)

@@ -1,7 +1,6 @@
 """containerd: `config.toml` of versions 1 to 3, and what it imports. Only its CRI plugin has runtimes.
 
-Each version has its own name for that plugin's table, and releases disagree on which table counts when files mix
-versions. So the files suggest an order of tables to try, and containerd itself, if it is there, picks among them.
+Where the files mix versions, containerd itself, if it is there, shows which version's table to edit.
 Where the file is generated, `distributions` and `rancher` know the one that lasts.
 """
 
@@ -13,8 +12,16 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from gpu_runtime.base.errors import Refusal, listed
+from gpu_runtime.base.errors import Refusal
 from gpu_runtime.install.engines import distributions, keypath, rancher
+from gpu_runtime.install.engines.containerd_versions import (
+    PLUGINS,
+    declared_version,
+    names_plugins,
+    version_of,
+    version_warnings,
+    versions_to_try,
+)
 from gpu_runtime.install.engines.document import Document, merged_data, parse_document, read_file
 from gpu_runtime.install.engines.effective import printed_by, shortfall
 from gpu_runtime.install.engines.engine import (
@@ -30,84 +37,11 @@ from gpu_runtime.install.engines.engine import (
 from gpu_runtime.install.engines.keypath import Key, Table
 from gpu_runtime.linux.programs import find_programs
 
-PLUGINS = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}
 _SHIM = "io.containerd.runc.v2"
 # The last is how MicroK8s's template spells the first.
 _RUNC_SHIMS = (_SHIM, "io.containerd.runc.v1", "${RUNTIME_TYPE}")
 _CGROUP_DRIVER = ("options", "SystemdCgroup")
 _MAX_FILES = 1000
-
-
-def names_plugins(document: Document) -> bool:
-    """Whether the file may name a plugin. If not, it means the same in every version: only those names differ."""
-    return any(
-        document.data.get(key) for key in ("plugins", "disabled_plugins", "required_plugins", "imports")
-    )
-
-
-def _declared_version(layer: Document) -> int:
-    """Gives the version that a file declares, or 0. Those after 3 kept its name for the table."""
-    declared = layer.expect(("version",), int)
-    if declared is not None and declared < 1:
-        cause = f"{layer.path} has version = {declared}, but containerd's start at 1"
-        raise Refusal(cause, cure="Correct it.", code="install.invalid-engine-file")
-    return min(declared or 0, 3)
-
-
-def _versions_used(layers: list[Document]) -> list[int]:
-    """Lists the versions whose table for CRI is in any of the files."""
-    return [
-        version
-        for version, name in PLUGINS.items()
-        if any(layer.get(("plugins", name)) is not None for layer in layers)
-    ]
-
-
-def version_of(layers: list[Document]) -> int:
-    """Gives the version whose table is likeliest to count. If the files name no plugin it is 2, which all can read.
-
-    Up to 2.2, containerd merges `version` like any other key, and does not migrate runtimes over those of version 3.
-    """
-    declared = [version for version in map(_declared_version, layers) if version]
-    if any(layer.get(("plugins", PLUGINS[3], "containerd", "runtimes")) for layer in layers):
-        return 3
-    if declared:
-        return declared[-1]
-    return next(iter(_versions_used(layers[:1])), 1 if names_plugins(layers[0]) else 2)
-
-
-def _versions_to_try(layers: list[Document]) -> list[int]:
-    """Lists the versions whose table may count, the likeliest first."""
-    likeliest = version_of(layers)
-    others = {*_versions_used(layers), *map(_declared_version, layers)} - {0}
-    # containerd 2.1 drops the runtimes of version 1, but reads the table of version 3 in any file.
-    return list(dict.fromkeys([likeliest, *sorted(others, reverse=True), *([3] if likeliest == 1 else [])]))
-
-
-def _version_warnings(layers: list[Document]) -> list[str]:
-    """Warns if the files' versions make some release ignore their runtimes."""
-    main = layers[0]
-    versions = {layer.path: _declared_version(layer) for layer in layers if _declared_version(layer)}
-    if main.path not in versions and 1 in _versions_used([main]):
-        versions = {main.path: 1, **versions}
-    if len(set(versions.values())) > 1:
-        mixture = listed(f"{path} is of version {version}" for path, version in versions.items())
-        return [
-            f"containerd's files mix versions: {mixture}. Releases differ in whose runtimes they ignore, and 2.3 "
-            "does not start if an import is newer than the main file. Give them one version, and run install again."
-        ]
-    version = next(iter(versions.values()), version_of(layers))
-    if version == 1:
-        return [
-            f"{main.path} is of version 1, whose runtimes containerd 2 ignores before 2.3. For those releases, "
-            "convert it with `containerd config migrate`, and run install again."
-        ]
-    if not versions and names_plugins(main):
-        return [
-            f"{main.path} uses the names of version {version} but has no version line, so containerd can "
-            f"ignore them. Put `version = {version}` at its top."
-        ]
-    return []
 
 
 def _runtime_in_use(data: Table, keys: Keys) -> Table:
@@ -145,7 +79,7 @@ def _dump(path: str, program: str = "") -> Document | None:
 
 def _summary_of(printed: Document) -> EngineConfig:
     """Gives the runtimes in a dump. containerd 2 prints them even if CRI is off, when they do not count."""
-    config = Containerd(_declared_version(printed))._summarise([printed])
+    config = Containerd(declared_version(printed))._summarise([printed])
     return config._replace(runtimes={}, default=None) if _disables_cri(printed) else config
 
 
@@ -224,7 +158,7 @@ class Containerd(Engine):
         if drop_in := distributions.k0s_drop_in(path):
             return super().target(layers, drop_in, ours)
         version = self.version or version_of(layers)
-        of_version = [layer for layer in layers if _declared_version(layer) == version]
+        of_version = [layer for layer in layers if declared_version(layer) == version]
         return (self._with_plugin(layers) or of_version[:1] or layers[:1])[-1]
 
     def prerequisites(self, target: Document, layers: list[Document]) -> dict[Key, Any]:
@@ -268,7 +202,7 @@ class Containerd(Engine):
 
     def _in_all_versions(self, layers: list[Document]) -> EngineConfig:
         """Reads every version's table. Where two disagree, the one that is likelier to count wins."""
-        config, *others = (Containerd(version)._summarise(layers) for version in _versions_to_try(layers))
+        config, *others = (Containerd(version)._summarise(layers) for version in versions_to_try(layers))
         for other in others:
             config = config._replace(runtimes=other.runtimes | config.runtimes)
             if not config.default:
@@ -330,7 +264,7 @@ class Containerd(Engine):
             )
         if printed is None:
             return super().add_runtime(path, ours, is_ours)
-        in_use = _runtime_in_use(printed.data, Containerd(_declared_version(printed)).keys([printed]))
+        in_use = _runtime_in_use(printed.data, Containerd(declared_version(printed)).keys([printed]))
         systemd_cgroup = bool(keypath.get(in_use, _CGROUP_DRIVER)) if in_use else None
         before = _summary_of(printed)
 
@@ -340,7 +274,7 @@ class Containerd(Engine):
 
         edits = []
         # A table that has us goes first: once that is heeded, a needless edit of another would seem to work too.
-        for version in sorted(_versions_to_try(layers), key=lacks_us):
+        for version in sorted(versions_to_try(layers), key=lacks_us):
             edits.append(Engine.add_runtime(Containerd(version, systemd_cgroup), path, ours, is_ours))
             try:
                 after = self.effective(path, edits[-1])
@@ -361,7 +295,7 @@ class Containerd(Engine):
         if rancher.is_template(path):
             return rancher.remove_runtimes(path, saved, is_ours, created)
         left: bytes | None = saved
-        for version in _versions_to_try([parse_document(path, self.syntax, saved)]):
+        for version in versions_to_try([parse_document(path, self.syntax, saved)]):
             own = [change for change in changes if change.key[1:2] in ((), (PLUGINS[version],))]
             if left is not None:
                 left = Engine.remove_runtimes(Containerd(version), path, left, is_ours, own, created)
@@ -375,7 +309,7 @@ class Containerd(Engine):
                 f"{main.path} disables the CRI plugin, and nothing else in containerd reads its runtimes. "
                 "For Kubernetes, take it out of disabled_plugins."
             )
-        warnings += _version_warnings(layers)
+        warnings += version_warnings(layers)
         sharing = [] if distributions.k0s_drop_in(main.path) else self._with_plugin(layers)
         if version < 3 and len(sharing) > 1:
             warnings.append(
