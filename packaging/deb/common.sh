@@ -6,6 +6,7 @@ config=/etc/gpu-runtime/config.yaml
 unit=gpu-runtime-cdi.service
 # Release 0.1 had its stand-in deleted at boot by this file, which must not outlive the stand-in.
 stand_in_expiry=/etc/tmpfiles.d/gpu-runtime-removed.conf
+uninstalled=/var/lib/gpu-runtime/uninstalled
 umask 022
 
 say() {
@@ -63,6 +64,12 @@ create_config() {
 
 # Each launcher is replaced by one rename, and the old ones stay if this fails.
 write_launchers() {
+    # The operator's `uninstall` stands until their next `install`.
+    if [ -e "$uninstalled" ] && ! grep -qs '^#: template=' "$launcher"; then
+        say "it was uninstalled, and stays so. \`gpu-runtime-ctl install\` brings it back."
+        return 0
+    fi
+    rm -f "$uninstalled"
     # The configuration that they remember, and not one that happens to be named in this shell.
     if GPU_RUNTIME_CONFIG=$(launcher_field config) gpu-runtime-ctl install --bin-dir /usr/bin >/dev/null; then
         rm -f "$stand_in_expiry"
@@ -86,14 +93,11 @@ launcher_directories() {
 
 # `uninstall` leaves stand-ins for the containers that are running, and stops our services.
 take_off() {
-    if systemd_runs; then
-        deb-systemd-invoke stop "$unit" >/dev/null || true
-    fi
     for directory in $(launcher_directories); do
-        if ! gpu-runtime-ctl uninstall --bin-dir "$directory"; then
+        if ! gpu-runtime-ctl uninstall --package-removal --bin-dir "$directory"; then
             say "the package stays installed, since an engine may still name it. Correct that, and remove it again."
             exit 1
         fi
     done
-    rm -f /var/run/cdi/gpu-runtime.yaml
+    rm -f "$uninstalled"
 }

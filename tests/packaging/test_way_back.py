@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 
+from tests.harness import REPOSITORY
 from tests.packaging.test_deb import DOCKER, GPU_0, LAUNCHER, SET_UP_DOCKER, assert_has_gpu_0, run_fake_daemon
+from tests.packaging.test_systemd import SPEC, UNIT
 
 pytestmark = pytest.mark.exhaustive
 
@@ -14,6 +16,7 @@ HOOK = f"{RUNTIME}-hook"
 NAMES = (RUNTIME, HOOK, "/usr/bin/nvidia-ctk")
 TAKE_OVER = "gpu-runtime-ctl install --engine docker --replace-nvidia"
 EXPIRY = "gpu-runtime-stand-ins.service"
+KEPT = "/var/lib/gpu-runtime/drivers"
 
 
 @pytest.fixture
@@ -106,7 +109,7 @@ def test_our_upgrade_moves_a_takeover_with_copies_over_to_diversions(machine, to
 
 def test_containers_outlive_uninstall_and_restart_under_nvidias_runtime(machine, toolkit, node, start):
     machine.use_node(node)
-    machine.sh(f"dpkg -i {toolkit[1]}; {TAKE_OVER}")
+    machine.sh(f"dpkg -i {toolkit[1]}; {TAKE_OVER}; rm -f /tmp/calls")
     run_fake_daemon(machine)
     running = start(env=GPU_0)
 
@@ -156,3 +159,48 @@ def test_the_next_boot_deletes_the_stand_ins_but_not_what_has_replaced_one(machi
     as_if_rebooted = f"sed -i '/^ExecCondition/s/-qx \"/&earlier/' /etc/systemd/system/{EXPIRY}"
     machine.sh(f"{as_if_rebooted}; systemctl daemon-reload; systemctl start {EXPIRY}")
     assert machine.sh("find /etc /usr /var -name 'gpu-runtime*' -o -name 'nvidia-c*'") == f"{RUNTIME}\n"
+
+
+@pytest.mark.parametrize("machine", [True], indirect=True, ids=["systemd"])
+def test_the_service_stays_stopped_after_uninstall_and_an_upgrade(machine, node, deb):
+    machine.use_node(node)
+    machine.sh(f"systemctl start {UNIT}")
+    machine.wait_for(f"test -e {SPEC}")
+    listed = machine.sh("gpu-runtime-ctl uninstall --dry-run")
+    for line in (f"stop {UNIT}", f"disable {UNIT}", f"remove {SPEC}", f"remove {KEPT}/{node.driver_version}"):
+        assert f"Would {line}\n" in listed
+    machine.sh(f"systemctl is-active {UNIT}")
+
+    machine.sh(f"gpu-runtime-ctl uninstall; dpkg -i {deb}")
+    state = machine.sh(f"systemctl is-enabled {UNIT} || systemctl is-active {UNIT} || true")
+    assert state.split() == ["disabled", "inactive"]
+    assert not any(map(machine.exists, (SPEC, KEPT, LAUNCHER)))
+
+
+def test_a_failed_uninstall_loses_nothing_and_anothers_spec_is_never_removed(machine, node):
+    machine.use_node(node)
+    machine.sh(
+        f"{SET_UP_DOCKER}; gpu-runtime-ctl cdi generate --output {SPEC}; mount --bind -o ro /usr/bin /usr/bin"
+    )
+    assert machine.run("gpu-runtime-ctl", "uninstall").returncode == 1
+    assert machine.exists(f"{KEPT}/{node.driver_version}/manifest.json") and machine.exists(SPEC)
+
+    machine.sh(f"umount -l /usr/bin; sed -i s/cdi-1/theirs/ {SPEC}; gpu-runtime-ctl uninstall")
+    assert machine.exists(SPEC) and not machine.exists(KEPT)
+
+
+def test_a_kept_driver_stays_while_a_container_uses_it(machine, node, start):
+    machine.use_node(node)
+    machine.sh(SET_UP_DOCKER)
+    running = start(env=GPU_0)
+    assert "a running container uses it" in machine.sh("gpu-runtime-ctl uninstall")
+    machine.sh("dpkg --purge gpu-runtime")
+    assert machine.exists(f"{KEPT}/{node.driver_version}/manifest.json")
+    assert_has_gpu_0(running, node)
+
+
+@pytest.mark.parametrize("unit", [UNIT, "gpu-device-plugin.service"])
+def test_the_services_start_before_k3s_and_rke2(unit):
+    lines = (REPOSITORY / "packaging/systemd" / unit).read_text().splitlines()
+    before = {name for line in lines if line.startswith("Before=") for name in line[7:].split()}
+    assert before >= {"k3s.service", "k3s-agent.service", "rke2-server.service", "rke2-agent.service"}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpu_runtime.install.transaction import Content, File, Step
 
@@ -19,9 +20,20 @@ class EngineReport(NamedTuple):
     """The command after which a change takes effect, or "" if none is needed."""
 
 
+class Cleanup(NamedTuple):
+    """Something that cannot be undone, and so is done only after every step has been taken."""
+
+    action: Literal["stop", "disable", "remove"]
+    path: str
+    """Or the name of a unit."""
+    role: Literal["service", "spec", "driver"]
+    run: Callable[[], object]
+
+
 @dataclass
 class Changeset:
     steps: list[Step] = field(default_factory=list)
+    cleanups: list[Cleanup] = field(default_factory=list)
     engines: list[EngineReport] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     spare_directories: list[str] = field(default_factory=list)

@@ -22,6 +22,7 @@ from gpu_runtime.install.launchers import (
     has_nvidia_names,
     is_wrapper,
 )
+from gpu_runtime.install.orphans import check_drained
 from gpu_runtime.install.packages import real_place
 from gpu_runtime.install.record import (
     InstallRecord,
@@ -57,10 +58,15 @@ def plan_uninstall(
     records = [load_record(directory) for directory in ([bin_dir] if bin_dir else _find_bin_dirs(scope))]
     changeset = Changeset()
     pending: _Pending = {}
+    edited: set[tuple[str, str]] = set()
     for record in records:
         for engine, named in scope.items():
             for path, config in _files_of(record, engine, named).items():
                 _remove_entries(record, changeset, pending, engine, path, config)
+                if path in pending:
+                    edited.add((engine, config))
+    for engine, config in sorted(edited):
+        check_drained(engine, config, {path: after for path, (_, after) in pending.items()})
     for path, (before, after) in pending.items():
         changeset.steps += rewrite(path, before, after, "engine")
 

@@ -182,11 +182,13 @@ def _unit_text() -> str:
 [Unit]
 Description=Delete the stand-ins that gpu-runtime left for the containers of an earlier boot
 Before=docker.service containerd.service crio.service podman-restart.service
+Before=k3s.service k3s-agent.service rke2-server.service rke2-agent.service
 
 [Service]
 Type=oneshot
 ExecCondition=sh -c '! grep -qx "{boot}" {_BOOT_ID}'
 ExecStart=-{find} -type f ( -name "{WRAPPER}*" -o -name "nvidia-c*" ) -exec grep -qxF "{_MARK}" {{}} \\; -delete
 ExecStart=-{find} -name {DOCKER_HOOK} -lname {HOOK} -xtype l -delete
+ExecStart=-sh -c 'command -v {WRAPPER} || {{ rm -rf /var/lib/gpu-runtime/drivers; rmdir /var/lib/gpu-runtime; }}'
 ExecStart=rm -f {_UNIT_LINK} {_UNIT}
 """

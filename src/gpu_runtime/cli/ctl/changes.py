@@ -8,14 +8,15 @@ from typing import Annotated
 
 import typer
 
-from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.cli.ctl.output import print_json, print_warnings
-from gpu_runtime.install.changeset import Changeset, unified_diff
+from gpu_runtime.install.changeset import Changeset, Cleanup, unified_diff
 from gpu_runtime.install.engines import ENGINES, find_engine
 from gpu_runtime.install.stand_ins import is_stand_in
 from gpu_runtime.install.transaction import Link, Step, carry_out
 
 _WITH_DIFF = ("engine", "config")
+_DONE = {"stop": "Stopped", "disable": "Disabled", "remove": "Removed"}
 
 Engines = Annotated[
     list[str] | None,
@@ -43,6 +44,9 @@ def finish(changeset: Changeset, dry_run: bool, as_json: bool, if_nothing: str) 
     """Carries the changes out, unless this is a dry run, and reports them."""
     if not dry_run:
         carry_out(changeset.steps, changeset.spare_directories)
+        changeset.cleanups = [
+            cleanup for cleanup in changeset.cleanups if _attempt(cleanup, changeset.warnings)
+        ]
     restarts = list(
         dict.fromkeys(report.restart for report in changeset.engines if report.changed and report.restart)
     )
@@ -50,7 +54,7 @@ def finish(changeset: Changeset, dry_run: bool, as_json: bool, if_nothing: str) 
         print_json(
             {
                 "dry_run": dry_run,
-                "changes": [_as_json(step) for step in changeset.steps],
+                "changes": [*map(_as_json, changeset.steps), *map(_cleanup_as_json, changeset.cleanups)],
                 "engines": [
                     {"engine": report.engine, "file": report.file, "changed": report.changed}
                     for report in changeset.engines
@@ -60,16 +64,31 @@ def finish(changeset: Changeset, dry_run: bool, as_json: bool, if_nothing: str) 
             }
         )
         return
-    visible = [step for step in changeset.steps if step.role != "record"]
+    visible = [step for step in changeset.steps if step.role != "record" or (dry_run and step.after is None)]
     for step in visible:
         print(_in_words(step, dry_run))
         if dry_run and step.role in _WITH_DIFF:
             print(unified_diff(step), end="")
-    if not visible:
+    for cleanup in changeset.cleanups:
+        print(f"Would {cleanup.action}" if dry_run else _DONE[cleanup.action], cleanup.path)
+    if not visible and not changeset.cleanups:
         print(if_nothing)
     for command in restarts:
         print(f"{'It would take' if dry_run else 'It takes'} effect after: {command}")
     print_warnings(changeset.warnings)
+
+
+def _attempt(cleanup: Cleanup, warnings: list[str]) -> bool:
+    try:
+        cleanup.run()
+    except OSError as error:
+        warnings.append(f"could not {cleanup.action} {cleanup.path}: {reason(error)}. Do that by hand.")
+        return False
+    return True
+
+
+def _cleanup_as_json(cleanup: Cleanup) -> dict[str, object]:
+    return {"path": cleanup.path, "action": cleanup.action, "role": cleanup.role, "diff": None}
 
 
 def _action(step: Step) -> str:

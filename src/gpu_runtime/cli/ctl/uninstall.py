@@ -8,12 +8,16 @@ from typing import Annotated
 
 import typer
 
-from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.cli.ctl.changes import DryRun, EngineConfig, Engines, engine_files, finish
 from gpu_runtime.cli.ctl.output import JsonFlag
 from gpu_runtime.config.load import find_config, settings_or_defaults
+from gpu_runtime.install import leftovers
+from gpu_runtime.install.changeset import Changeset
+from gpu_runtime.install.packages import PACKAGED_BIN_DIR
+from gpu_runtime.install.record import default_bin_dir, system_bin_dir
 from gpu_runtime.install.remove import plan_uninstall
-from gpu_runtime.node.driver import snapshot
+from gpu_runtime.install.stand_ins import is_stand_in
+from gpu_runtime.linux.programs import SYSTEM_PATH
 
 
 def uninstall(
@@ -25,31 +29,51 @@ def uninstall(
     ] = None,
     dry_run: DryRun = False,
     as_json: JsonFlag = False,
+    package_removal: Annotated[bool, typer.Option("--package-removal", hidden=True)] = False,
 ) -> None:
     """Undo install.
 
-    It does so for the engines that are named, or else for all of them and then the launchers.
+    It does so for the engines that are named, or else for all of them and then the launchers,
+    our services, their CDI spec and the kept driver. Running containers keep working.
 
     \b
     Examples:
       sudo gpu-runtime-ctl uninstall --engine docker
       sudo gpu-runtime-ctl uninstall --dry-run
     """
-    changeset = plan_uninstall(
-        os.path.abspath(bin_dir) if bin_dir else "", engine_files(engine, engine_config)
-    )
     settings = settings_or_defaults(find_config())
-    gone = {step.path for step in changeset.steps if step.role == "program" and step.after is None}
-    for path, spec in load_registry(settings.cdi_spec_dirs).specs.items():
-        if gone.intersection(hook["path"] for hook in spec.get("containerEdits", {}).get("hooks", ())):
-            changeset.warnings.append(
-                f"the CDI spec {path} calls a hook that is now gone. Remove it, or write it again."
-            )
-    if not dry_run and not engine:
-        snapshot.free_snapshots(settings)
+    directory = os.path.abspath(bin_dir) if bin_dir else ""
+    hooks = leftovers.hooks_by_spec(settings.cdi_spec_dirs)
+    changeset = plan_uninstall(directory, engine_files(engine, engine_config), set().union(*hooks.values()))
+    if not engine:
+        # The services belong to the system's installation, and not to a private one.
+        if os.geteuid() == 0 and os.path.realpath(directory or default_bin_dir()) in SYSTEM_PATH:
+            _leave_system(changeset, package_removal)
+        leftovers.free_driver(changeset, settings)
+    _warn_of_specs(changeset, hooks)
     finish(
         changeset,
         dry_run,
         as_json,
         "Nothing to undo. If install had --bin-dir or --engine-config, give them here.",
     )
+
+
+def _leave_system(changeset: Changeset, package_removal: bool) -> None:
+    """Stops the services and removes their spec. A package leaves its unit enabled, for when it is back."""
+    units = (leftovers.CDI_UNIT,) if package_removal else leftovers.UNITS
+    leftovers.stop_services(changeset, units, for_good=not package_removal)
+    leftovers.remove_spec(changeset)
+    if system_bin_dir() == PACKAGED_BIN_DIR and not package_removal:
+        leftovers.note_uninstalled(changeset)
+
+
+def _warn_of_specs(changeset: Changeset, hooks: dict[str, set[str]]) -> None:
+    programs = (step for step in changeset.steps if step.role == "program")
+    gone = {step.path for step in programs if step.after is None or is_stand_in(step.after)}
+    removed = {cleanup.path for cleanup in changeset.cleanups}
+    changeset.warnings += [
+        f"the CDI spec {path} calls a hook that is now gone. Remove it, or write it again."
+        for path, called in hooks.items()
+        if gone & called and path not in removed
+    ]

@@ -6,7 +6,6 @@ in the middle of an upgrade, what is on disk under an unchanged name may already
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import json
 import os
@@ -19,7 +18,7 @@ from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.config.validation import Validator, all_of, check, integer, list_of, rule, table, text
 from gpu_runtime.linux import cache, files
-from gpu_runtime.linux.mounts import read_mounts
+from gpu_runtime.linux.mounts import MountInfo, read_mounts
 from gpu_runtime.node import procfs
 from gpu_runtime.node.driver.contents import stem
 from gpu_runtime.node.driver.discover import discover_driver
@@ -132,7 +131,7 @@ def keep_driver(settings: Settings) -> str | None:
     version = procfs.driver_version(settings.host_root)
     if version and not settings.keep_driver:
         # The loaded driver's may be the only copy left, and the setting may be off only for a moment.
-        free_snapshots(settings, but=version)
+        _free_others(settings, version)
     if not settings.keep_driver or version is None:
         return None
     directory = _directory(settings, version)
@@ -141,7 +140,7 @@ def keep_driver(settings: Settings) -> str | None:
         lock = cache.open_state_dir(settings.keep_driver_dir, create=True)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            free_snapshots(settings, but=version)
+            _free_others(settings, version)
             driver, _ = discover_with_snapshot(settings, version)
             if all(files.is_within(source, directory) for source in _sources(driver)):
                 return None
@@ -157,24 +156,41 @@ def keep_driver(settings: Settings) -> str | None:
     return directory
 
 
-def free_snapshots(settings: Settings, but: str = "") -> None:
-    """Removes the snapshots of all versions `but` one. Running containers keep what they have mounted.
+def own_snapshots(settings: Settings) -> list[str]:
+    """Lists the snapshots' directories. One that was made for another driver-root is not ours to free."""
 
-    A snapshot that was made for another driver-root is not ours to free.
-    """
-    for version in files.list_names(settings.keep_driver_dir):
-        directory = _directory(settings, version)
-        if version == but or not version.replace(".", "").isdigit():
-            continue
+    def is_ours(directory: str) -> bool:
         try:
-            ours = _read_manifest(directory, _OWNER_SCHEMA)["driver_root"] == settings.driver_root
+            return bool(_read_manifest(directory, _OWNER_SCHEMA)["driver_root"] == settings.driver_root)
         except (OSError, ValueError):
-            ours = settings.keep_driver and os.path.isdir(f"{directory}/lib64")  # never finished
-        if ours:
+            return settings.keep_driver and os.path.isdir(f"{directory}/lib64")  # never finished
+
+    versions = (
+        name for name in files.list_names(settings.keep_driver_dir) if name.replace(".", "").isdigit()
+    )
+    return sorted(filter(is_ours, (_directory(settings, version) for version in versions)))
+
+
+def is_mounted(directory: str) -> bool:
+    """Whether a running container has a file of this snapshot. Its spec names that file for its next start."""
+    mount = _mount_holding(directory)
+    if mount is None:
+        return False
+    # A mount names its source by the path within the filesystem.
+    source = os.path.join(mount.root, os.path.relpath(os.path.realpath(directory), mount.point))
+    for pid in filter(str.isdigit, files.list_names("/proc")):
+        try:
+            if any(other.root.startswith(f"{source}/") for other in read_mounts(int(pid))):
+                return True
+        except OSError:
+            continue  # it has ended
+    return False
+
+
+def _free_others(settings: Settings, version: str) -> None:
+    for directory in own_snapshots(settings):
+        if directory != _directory(settings, version) and not is_mounted(directory):
             shutil.rmtree(directory, ignore_errors=True)
-    if not but:
-        with contextlib.suppress(OSError):
-            os.rmdir(settings.keep_driver_dir)
 
 
 def _is_noexec(path: str) -> bool:
@@ -184,10 +200,15 @@ def _is_noexec(path: str) -> bool:
     return bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
 
 
-def _require_fit_place(directory: str) -> None:
+def _mount_holding(directory: str) -> MountInfo | None:
     holding = [mount for mount in read_mounts() if files.is_within(os.path.realpath(directory), mount.point)]
     # The deepest mount point counts, and of several mounts there, the last.
-    filesystem = max(reversed(holding), key=lambda mount: len(mount.point)).filesystem if holding else ""
+    return max(reversed(holding), key=lambda mount: len(mount.point), default=None)
+
+
+def _require_fit_place(directory: str) -> None:
+    mount = _mount_holding(directory)
+    filesystem = mount.filesystem if mount else ""
     if filesystem in _IN_RAM:
         raise Refusal(
             f"the driver's files are not kept, because {directory} is in RAM ({filesystem})",
