@@ -11,7 +11,7 @@ import re
 import shlex
 from collections.abc import Collection
 
-from gpu_runtime.config.load import NVIDIA_CONFIG, default_settings, find_config, settings_or_defaults
+from gpu_runtime.config.load import NVIDIA_CONFIG, default_settings, settings_or_defaults
 from gpu_runtime.install import fast_path
 from gpu_runtime.install.launchers import (
     DOCKER_HOOK,
@@ -126,10 +126,9 @@ def _low_level_runtime(launcher: str) -> str:
     """Finds what a launcher would run now: the one in its header, unless a valid configuration chooses another."""
     header = read_header(files.read_text(launcher) or "")
     config, written = (header.config, header.runtime) if header else ("", "")
-    settings = settings_or_defaults(find_config(config))
-    if os.access(written, os.X_OK) and settings.runtimes == default_settings().runtimes:
-        return written
-    return fast_path.runtime_path(settings) or written
+    preferred = header.preferred if header else ""
+    current = fast_path.refresh(config, "?", "", f"|{written}", preferred or written).partition("|")[2]
+    return current or written or fast_path.runtime_path(default_settings())
 
 
 def _successor(bin_dir: str, runtime: str) -> str:
