@@ -164,7 +164,7 @@ def test_the_next_boot_deletes_the_stand_ins_but_not_what_has_replaced_one(machi
 @pytest.mark.parametrize("machine", [True], indirect=True, ids=["systemd"])
 def test_the_service_stays_stopped_after_uninstall_and_an_upgrade(machine, node, deb):
     machine.use_node(node)
-    machine.sh(f"systemctl start {UNIT}")
+    machine.sh(f"systemctl enable --now {UNIT}")
     machine.wait_for(f"test -e {SPEC}")
     listed = machine.sh("gpu-runtime-ctl uninstall --dry-run")
     for line in (f"stop {UNIT}", f"disable {UNIT}", f"remove {SPEC}", f"remove {KEPT}/{node.driver_version}"):
