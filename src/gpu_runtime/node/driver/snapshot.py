@@ -188,8 +188,9 @@ def is_mounted(directory: str) -> bool:
 
 
 def _free_others(settings: Settings, version: str) -> None:
+    """Frees the versions that are not loaded. A container keeps what it has mounted, and no start can use them."""
     for directory in own_snapshots(settings):
-        if directory != _directory(settings, version) and not is_mounted(directory):
+        if directory != _directory(settings, version):
             shutil.rmtree(directory, ignore_errors=True)
 
 
