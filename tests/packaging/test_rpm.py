@@ -50,12 +50,12 @@ def rpm(session_dir):
 
 @pytest.fixture(scope="module")
 def next_rpm(deb, session_dir):
-    """A later release, in which one of the carried packages is gone. It is made of the .deb's tree."""
+    """A later release, in which a directory of modules is gone. It is made of the .deb's tree."""
     source, tree = session_dir / "next-source", session_dir / "next-tree"
     for name in ("packaging", "scripts"):
         shutil.copytree(REPOSITORY / name, source / name)
     subprocess.run(["dpkg-deb", "--extract", deb, tree], check=True)
-    shutil.rmtree(tree / "usr/lib/gpu-runtime/pyroute2/ndb")
+    shutil.rmtree(tree / "usr/lib/gpu-runtime/markdown_it/cli")
     init = tree / "usr/lib/gpu-runtime/gpu_runtime/__init__.py"
     init.write_text(re.sub("(?m)^__version__ = .*", '__version__ = "999.0"', init.read_text()))
     (source / "src/gpu_runtime").mkdir(parents=True)
@@ -110,7 +110,7 @@ def test_it_installs_grants_a_gpu_upgrades_and_is_erased(machine, rpm, next_rpm,
 
     transact(machine, f"--upgrade {next_rpm}")
     assert "999.0" in machine.sh("gpu-runtime-ctl --version")
-    assert not machine.exists(f"{PRIVATE}/pyroute2/ndb")
+    assert not machine.exists(f"{PRIVATE}/markdown_it/cli")
     assert machine.exists(f"{PRIVATE}/gpu_runtime/__pycache__")
     assert {path: machine.path(path).read_text() for path in before} == before
     assert machine.run("systemctl", "is-enabled", UNIT).stdout == "disabled\n"
