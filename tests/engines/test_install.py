@@ -32,7 +32,9 @@ def test_docker_is_as_it_was_after_uninstall(machine, node, archive, version):
     assert (default, programs["nvidia"]) == ("nvidia", LAUNCHER)
 
     docker.uninstall()
-    restart(docker)
+    docker.stop()
+    docker.uninstall()  # the hook's name stayed while dockerd could still call it
+    docker.start()
 
     assert machine.path(docker.config).read_bytes() == original
     default, programs = docker_runtimes(docker)

@@ -38,6 +38,7 @@ from gpu_runtime.install.record import (
     save_steps,
 )
 from gpu_runtime.install.remove import without_us
+from gpu_runtime.install.stand_ins import is_stand_in
 from gpu_runtime.install.transaction import File, Link, content_of, rewrite
 from gpu_runtime.linux import files
 from gpu_runtime.linux.programs import SYSTEM_PATH, find_programs, is_ours
@@ -171,7 +172,7 @@ def _add_docker_hook(record: InstallRecord, changeset: Changeset) -> None:
 def _add_nvidia_runtime(record: InstallRecord, changeset: Changeset) -> None:
     """Links NVIDIA's name for the wrapper to ours, if it is free. k3s and RKE2 detect no other."""
     path = os.path.join(record.bin_dir, NVIDIA_RUNTIME)
-    if not os.path.lexists(path) and not find_programs(NVIDIA_RUNTIME):
+    if is_stand_in(content_of(path)) or not (os.path.lexists(path) or find_programs(NVIDIA_RUNTIME)):
         changeset.steps += executables.place(record, path, Link(WRAPPER))
 
 

@@ -75,7 +75,7 @@ class StandIns:
         name, current = os.path.basename(path), content_of(path)
         if not self.callers:
             return None
-        if is_stand_in(current):
+        if is_stand_in(current) or current == Link(WRAPPER):
             return current
         if name == DOCKER_HOOK:
             # dockerd seeks this name each time that it starts a container with `--gpus`.
@@ -187,7 +187,7 @@ Before=k3s.service k3s-agent.service rke2-server.service rke2-agent.service
 Type=oneshot
 ExecCondition=sh -c '! grep -qx "{boot}" {_BOOT_ID}'
 ExecStart=-{find} -type f ( -name "{WRAPPER}*" -o -name "nvidia-c*" ) -exec grep -qxF "{_MARK}" {{}} \\; -delete
-ExecStart=-{find} -name {DOCKER_HOOK} -lname {HOOK} -xtype l -delete
+ExecStart=-{find} -name "{NVIDIA_RUNTIME}*" -lname "{WRAPPER}*" -xtype l -delete
 ExecStart=-sh -c 'command -v {WRAPPER} || {{ rm -rf /var/lib/gpu-runtime/drivers; rmdir /var/lib/gpu-runtime; }}'
 ExecStart=rm -f {_UNIT_LINK} {_UNIT}
 """
