@@ -40,6 +40,7 @@ MARKERS = (
     "every_cgroup: run on cgroup v1 and v2",
     "rootless: containers belong to an ordinary user",
     "exhaustive: the rest of a matrix, or a long run; `make e2e` runs it, and `make test` does not",
+    "matrix: `make test` runs only the first of its cases; the others count as exhaustive",
     "e2e: given to every test in END_TO_END_FOLDERS; `make e2e` runs it, and `make test` does not",
 )
 # These need what `make e2e` downloads or builds. The tests of one folder share daemons, a cluster or an
@@ -97,7 +98,15 @@ def _run_again_in_sandbox(config):
     os._exit(sandbox.run(command, cwd=invocation.dir))
 
 
+_matrices_seen = set()
+
+
 def pytest_itemcollected(item):
+    if item.get_closest_marker("matrix") and not item.get_closest_marker("exhaustive"):
+        test = item.nodeid.partition("[")[0]
+        if test in _matrices_seen:
+            item.add_marker(pytest.mark.exhaustive)
+        _matrices_seen.add(test)
     for folder in END_TO_END_FOLDERS:
         if item.path.is_relative_to(REPOSITORY / "tests" / folder):
             item.add_marker(pytest.mark.e2e)

@@ -190,6 +190,7 @@ def test_an_unreadable_checkpoint_refuses_only_under_enforce(checkpoint, launche
 
 
 @pytest.mark.parametrize(("policy", "warned"), [("warn", 1), ("ignore", 0)])
+@pytest.mark.matrix
 def test_the_other_policies_grant_what_is_asked(checkpoint, launcher, pod, node, policy, warned):
     launcher.configure({"kubernetes": {"allocation-policy": policy, "checkpoint": str(checkpoint)}})
 

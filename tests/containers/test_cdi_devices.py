@@ -50,6 +50,7 @@ def vendor_spec(path, edits, common=None, version="1.1.0"):
 
 
 @pytest.mark.every_runtime
+@pytest.mark.matrix
 def test_our_spec_gives_a_gpu_with_a_driver_that_loads(generate, run_container, node):
     generate()
     container = run_container(env=naming("0"))
@@ -82,6 +83,7 @@ def test_a_mig_device_is_seen_alone(generate, run_container, node):
 
 @pytest.mark.node("rtx3050", layout="gentoo")
 @pytest.mark.parametrize("version", ["0.5.0", "0.7.0"])
+@pytest.mark.matrix
 def test_an_ordinary_user_opens_a_node_that_belongs_to_a_group(generate, run_container, node, version):
     generate("--cdi-version", version)
 
@@ -189,6 +191,7 @@ def test_a_spec_with_outdated_device_numbers_is_refused(generate, make_container
 
 
 @pytest.mark.every_cgroup
+@pytest.mark.matrix
 def test_a_spec_written_without_uvm_still_gives_cuda_its_nodes(generate, run_container, node):
     path = generate()
     spec = yaml.safe_load(path.read_text())

@@ -66,6 +66,7 @@ def watch():
     "trap", [pytest.param(trap, marks=() if trap == "link-out" else pytest.mark.exhaustive) for trap in TRAPS]
 )
 @pytest.mark.parametrize("way", OUR_WAYS)
+@pytest.mark.matrix
 def test_an_image_full_of_traps_gets_its_gpu_and_nothing_of_the_host(
     way, trap, enter, make_bundle, node, workdir, watch, runtime
 ):

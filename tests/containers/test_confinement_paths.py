@@ -304,6 +304,7 @@ def test_the_watch_notices_a_trap_that_is_sprung(lab, trap):
         (CDI_HOOKS, "ldconfig", "link-out"),
     ),
 )
+@pytest.mark.matrix
 def test_a_trap_at_any_path_is_harmless(lab, way, linker_cache, trap):
     for names in lab.groups(way):
         print(names)

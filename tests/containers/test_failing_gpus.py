@@ -57,6 +57,7 @@ def at_once(attempt, requests):
 @pytest.mark.parametrize(
     "fault", ["lost", pytest.param("hang", marks=pytest.mark.exhaustive), "crash", "unlisted"]
 )
+@pytest.mark.matrix
 def test_one_failed_gpu_stops_only_those_who_ask_for_it(node, fake_runc_launcher, attempt, fault):
     failed, before = node.gpus[2], leaks.processes()
     fake_runc_launcher.configure(SHORT_TIMEOUT if fault == "hang" else {})

@@ -40,6 +40,7 @@ def disk(workdir, in_sandbox):
 
 @pytest.mark.private
 @pytest.mark.parametrize("spoil", [fill, make_read_only])
+@pytest.mark.matrix
 def test_containers_start_without_a_state_directory_or_a_log(
     node, install, runtime, run_container, disk, spoil
 ):

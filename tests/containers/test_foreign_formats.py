@@ -98,6 +98,7 @@ def test_nvidia_container_cli_prints_in_nvidias_formats(launcher):
 
 
 @pytest.mark.parametrize("name", CALLERS)
+@pytest.mark.matrix
 def test_nvidia_container_cli_takes_its_callers_arguments(node, launcher, runtime, run_container, name):
     take_nvidias_names(launcher)
     arguments = Template(CALLERS[name]).safe_substitute(LDCONFIG=find_program("ldconfig"))

@@ -65,6 +65,7 @@ def test_the_wrappers_hook_takes_a_state_of_any_size(make_bundle, fake_runc_laun
         "nvidia-ctk hook from-a-later-release",
     ],
 )
+@pytest.mark.matrix
 def test_a_hook_with_nothing_to_do_takes_the_state(fake_runc_launcher, command):
     bin_dir = fake_runc_launcher.path.parent
     assert fake_runc_launcher.ctl("install", "--replace-nvidia", "--bin-dir", bin_dir).returncode == 0

@@ -87,6 +87,7 @@ def test_a_node_that_outlived_its_major_is_not_passed_on(node, run_container):
 
 @pytest.mark.private
 @pytest.mark.parametrize("name", ["nvidia", "nvidia-frontend"])
+@pytest.mark.matrix
 def test_the_gpus_major_is_the_one_that_the_kernel_lists(node, run_container, name):
     major = node.majors["nvidia-nvlink"]  # like the node's own, held by no real driver
     devices = node.root / "proc/devices"

@@ -18,6 +18,7 @@ def cuda_image(image, workdir):
 
 
 @pytest.mark.parametrize("linker_cache", ["ldconfig", "merge"])
+@pytest.mark.matrix
 def test_libraries_in_a_volume_load(cuda_image, workdir, install, runtime, run_container, node, linker_cache):
     compile_library(workdir / "volume/lib64/libcudnn.so.9", "libcudnn.so.9")
     launcher = install(runtime.path, {"linker-cache": linker_cache})

@@ -47,6 +47,7 @@ def test_displaced_files_come_back_when_the_request_is_withdrawn(make_bundle, ru
 
 @pytest.mark.every_runtime
 @pytest.mark.rootless
+@pytest.mark.matrix
 def test_a_bundle_on_a_noexec_filesystem_starts_in_a_user_namespace(
     run_container, node, image, workdir, caller
 ):

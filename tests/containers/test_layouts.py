@@ -19,6 +19,7 @@ pytestmark = pytest.mark.node("rtx3050")
 @pytest.mark.parametrize(
     "layout", [pytest.param(name, marks=pytest.mark.node("rtx3050", layout=name)) for name in LAYOUTS]
 )
+@pytest.mark.matrix
 def test_the_whole_driver_is_found(node, run_container, layout):
     container = run_container(env=asking_for("0", "all"))
 
@@ -104,6 +105,7 @@ def test_compat32_adds_a_second_set_in_a_directory_of_its_own(
         ("Tegra", "etc/nv_tegra_release", "# R36 (release)\n"),
     ],
 )
+@pytest.mark.matrix
 def test_wsl2_and_tegra_are_not_supported_yet(node, refuse, name, path, text):
     node.load_driver(None)
     (node.root / path).parent.mkdir(parents=True, exist_ok=True)

@@ -71,6 +71,7 @@ def check(container, case, node):
 
 @pytest.mark.private
 @pytest.mark.node("h100-mig")
+@pytest.mark.exhaustive
 def test_many_starts_at_once_get_their_own_devices_and_leave_nothing(
     node, launcher, runtime, caller, image, workdir
 ):

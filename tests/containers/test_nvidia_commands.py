@@ -150,6 +150,7 @@ def test_the_runtimes_names_grant_gpus(bin_dir, run_container, node):
         ("nvidia-container-cli configure --require=cuda>=99 /tmp", "requirement error"),
     ],
 )
+@pytest.mark.matrix
 def test_what_cannot_be_honoured_is_refused_by_name(call, words, named):
     message = call(*words.split(), status=1)
 
@@ -469,6 +470,7 @@ class TestCdiHooks:
         )
 
     @either_linker_cache
+    @pytest.mark.matrix
     def test_update_ldcache_runs_ldconfig_only_if_the_setting_says_so(
         self, with_hooks, launcher, image, workdir, node, linker_cache
     ):
@@ -502,6 +504,7 @@ class TestCdiHooks:
 
     @only_x86
     @either_linker_cache
+    @pytest.mark.matrix
     def test_update_ldcache_puts_the_driver_ahead_of_a_copy_under_glibc_hwcaps(
         self, with_hooks, launcher, image, workdir, node, linker_cache
     ):
@@ -532,6 +535,7 @@ class TestCdiHooks:
 
     @pytest.mark.parametrize("linker_cache", ["ldconfig", exhaustive("merge")])
     @pytest.mark.parametrize("used", [True, pytest.param(False, marks=pytest.mark.node("rtx3050"))])
+    @pytest.mark.matrix
     def test_compat_is_not_used_on_geforce(
         self, with_hooks, image, workdir, node, launcher, used, linker_cache
     ):
@@ -548,6 +552,7 @@ class TestCdiHooks:
         assert ("/compat/" in container.dlopen("libcuda.so.1").path) == used
 
     @pytest.mark.parametrize("has_links", [False, True])
+    @pytest.mark.matrix
     def test_a_volumes_compat_libraries_get_no_links_and_are_used_only_with_their_own(
         self, with_hooks, workdir, node, has_links
     ):

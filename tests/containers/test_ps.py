@@ -53,6 +53,7 @@ def with_nodes(node, *gpus, path=None, rule=None):
 
 @pytest.mark.every_cgroup
 @pytest.mark.private
+@pytest.mark.matrix
 def test_every_way_in_is_seen(ps, run_container, launcher, runtime, node, workdir):
     launcher.configure({"cdi-spec-dirs": [str(workdir)]})
     generated = launcher.ctl(

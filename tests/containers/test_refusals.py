@@ -103,6 +103,7 @@ def test_a_missing_spec(make_bundle, assert_refused):
 
 @pytest.mark.private
 @pytest.mark.parametrize(("text", "word"), BROKEN_CONFIGURATIONS.values(), ids=BROKEN_CONFIGURATIONS)
+@pytest.mark.matrix
 def test_a_broken_configuration(launcher, make_bundle, assert_refused, text, word):
     break_configuration(launcher, text)
     assert_refused(make_bundle(env=asking_for("0")), word, str(launcher.config))
@@ -110,6 +111,7 @@ def test_a_broken_configuration(launcher, make_bundle, assert_refused, text, wor
 
 @pytest.mark.private
 @pytest.mark.parametrize("fault", ["no driver", "broken configuration"])
+@pytest.mark.matrix
 def test_everything_else_works_on_a_broken_node(node, launcher, run_container, fault):
     running = run_container(env=asking_for("0"))
     if fault == "no driver":

@@ -121,6 +121,7 @@ def under_nvidias_config(node, runtime, caller, make_container, workdir):
         ("accept-nvidia-visible-devices-as-volume-mounts = true", {2}),
     ],
 )
+@pytest.mark.matrix
 def test_nvidias_accept_keys_are_honoured(node, under_nvidias_config, keys, expected):
     container = under_nvidias_config(keys, env=asking_for("1"), mounts=mounted("2"))
 

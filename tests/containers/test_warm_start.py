@@ -102,6 +102,7 @@ def test_a_warm_start_does_not_start_nvml(node, create):
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff\x00 corrupt", b"[]"], ids=["empty", "noise", "wrong shape"])
+@pytest.mark.matrix
 def test_a_corrupt_cache_is_rebuilt(node, fake_runc_launcher, create, content):
     create("0")
     files = cache_files(fake_runc_launcher)

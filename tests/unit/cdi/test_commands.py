@@ -76,6 +76,7 @@ def test_the_spec_validates_against_the_cdi_schema(cdi, version):
         (lambda node: node.load_driver(None), "no NVIDIA driver"),
     ],
 )
+@pytest.mark.matrix
 def test_validate_finds_a_stale_spec(cdi, node, path, change, finding):
     cdi("generate", "--output", path)
     assert (cdi("validate").returncode, "nvidia.com/gpu=1:0" in cdi("list").stdout.split()) == (0, True)
