@@ -102,6 +102,8 @@ def _write_config(state: State) -> None:
         "host-root": str(state.root),
         "state-dir": str(state.root / "run/gpu-runtime"),
         "log-file": str(state.root / _LOG_FILE),
+        # The packages turn keep-driver on, and a simulated driver must not replace the copy of a real one.
+        "keep-driver-dir": str(state.root / "var/lib/gpu-runtime/drivers"),
     }
     files.write_file(
         state.root / CONFIG_FILE, yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=4096)

@@ -20,6 +20,7 @@ def test_the_configuration_points_at_the_node(tmp_path, name):
         "host-root": str(root),
         "state-dir": f"{root}/run/gpu-runtime",
         "log-file": f"{root}/gpu-runtime.log",
+        "keep-driver-dir": f"{root}/var/lib/gpu-runtime/drivers",
     }
 
 
