@@ -4,6 +4,7 @@ Where tests run
     sandbox          namespaces in which root cannot change the host; pytest enters one by itself
     kernel, cgroups  the system calls and cgroup files that the sandbox needs
     prerequisites    skipping or failing for want of a tool; where the sample files are
+    guides           the commands in docs/guides, for tests that follow them
     runtimes         the runc and crun versions on this machine
 
 What a container is made of

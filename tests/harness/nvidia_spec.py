@@ -9,7 +9,7 @@ from tests.harness.prerequisites import FIXTURES
 
 def nvidia_spec(node, bin_dir):
     """The spec's text. Its hooks are NVIDIA's names in `bin_dir`."""
-    (gpu,) = node.gpus
+    gpu = node.gpus[0]
     return Template((FIXTURES / "cdi/as-nvidia-ctk-writes.yaml").read_text()).substitute(
         BIN=bin_dir,
         BUS_ID=gpu.bus_id,
