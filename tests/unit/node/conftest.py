@@ -47,6 +47,7 @@ nvmlSystemGetCudaDriverVersion = lambda: 12040
 nvmlDeviceGetCount = lambda: len(GPUS)
 nvmlDeviceGetHandleByIndex = lambda index: GPUS[index]
 nvmlDeviceGetHandleByUUID = lambda uuid: type("Handle", (str,), {"__bytes__": str.encode})(uuid)
+nvmlDeviceGetHandleByPciBusId = lambda bus_id: behave("error6")
 nvmlDeviceGetUUID = nvmlDeviceGetName = str
 nvmlDeviceGetMinorNumber = lambda handle: GPUS.index(handle)
 nvmlDeviceGetPciInfo = lambda handle: SimpleNamespace(domain=0, bus=GPUS.index(handle), device=0)

@@ -4,10 +4,14 @@ import pytest
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.failure import as_refusal
-from gpu_runtime.node.model import ProcfsGpu
+from gpu_runtime.node.model import Gpu, ProcfsGpu
 from gpu_runtime.node.nvml import client
 from gpu_runtime.node.nvml.client import Failure
 from gpu_runtime.node.nvml.gpus import describe_all, match_with_procfs
+
+
+def named(*uuids):
+    return [Gpu(0, 0, uuid, "", "") for uuid in uuids]
 
 
 def refusal_of(settings, driver):
@@ -31,7 +35,7 @@ def test_a_gpu_that_makes_nvml_exit_is_not_taken_for_a_broken_installation(nvml,
 
 def test_failures_have_fields(nvml):
     nvml("error15", "SIGABRT")
-    answers = client.ask("describe", ["libc.so.6"], ["error15", "SIGABRT"], 60, 2)
+    answers = client.ask("describe", ["libc.so.6"], named("error15", "SIGABRT"), 60, 2)
     assert [(failure.kind, failure.number) for failure in answers.by_gpu.values()] == [
         (client.ERROR, 15),
         (client.CRASH, None),
@@ -40,7 +44,7 @@ def test_failures_have_fields(nvml):
 
 def test_a_new_child_compares_with_the_gpus_that_had_answered(nvml):
     nvml()
-    answers = client.ask_about_each("topology", ["libc.so.6"], ["a", "SIGSEGV", "b"], 60)
+    answers = client.ask_about_each("topology", ["libc.so.6"], named("a", "SIGSEGV", "b"), 60)
     assert {uuid: answer["ancestors"] for uuid, answer in answers.items()} == {"a": {}, "b": {"a": 10}}
 
 

@@ -133,6 +133,16 @@ def test_a_lost_gpu_fails_alone_and_keeps_its_index(build, ask_nvml):
     assert ask_nvml(build(gpu_count=4), code) == [[None, None, lost, None], [lost, 3]]
 
 
+def test_a_search_by_uuid_fails_if_any_gpu_is_lost(build, ask_nvml):
+    code = """
+        nvmlInit()
+        node.set_fault(1, "lost")
+        report(error_of(nvmlDeviceGetHandleByUUID, node.gpus[0].uuid))
+        report(error_of(nvmlDeviceGetHandleByPciBusId, node.gpus[0].bus_id))
+    """
+    assert ask_nvml(build(gpu_count=2), code) == [pynvml.NVML_ERROR_GPU_IS_LOST, None]
+
+
 def test_a_hang_blocks_one_gpu_until_it_is_cleared(build, ask_nvml):
     code = """
         from threading import Thread

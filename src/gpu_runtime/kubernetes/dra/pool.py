@@ -92,7 +92,7 @@ class PoolCache:
         keys = {gpu.uuid: gpu._replace(index=0, fault="") for gpu in gpus}
         found = {uuid: self._details[key] for uuid, key in keys.items() if key in self._details}
         unknown = [
-            gpu.uuid
+            gpu
             for gpu in gpus
             if not gpu.fault
             and (

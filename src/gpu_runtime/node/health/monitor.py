@@ -66,6 +66,7 @@ class Monitor:
         self._next_trial: dict[str, float] = {}
         self._quiet_periods: dict[str, int] = {}
         self._mig_layouts: dict[str, object] = {}
+        self._without_events: set[str] = set()
         self.thread = threading.Thread(target=self._run, name="health", daemon=True)
 
     def watch(self, targets: Targets, wait: float) -> None:
@@ -135,7 +136,8 @@ class Monitor:
             self._trial = self._start([uuid])
 
     def _start(self, uuids: list[str]) -> Watch:
-        watch = Watch(self._targets.libraries, uuids, self._policy.poll_interval, self._targets.timeout)
+        gpus = [self._gpus[uuid] for uuid in uuids]
+        watch = Watch(self._targets.libraries, gpus, self._policy.poll_interval, self._targets.timeout)
         self._watches.append(watch)
         return watch
 
@@ -163,6 +165,8 @@ class Monitor:
                 self._note_good_round(watch)
         elif "xid" in message:
             self._note_xid(watch, gpu, message["xid"], message["instance"])
+        elif "no_events" in message:
+            self._warn_of_no_events(gpu, message["no_events"])
         elif "failure" in message:
             self._suspect(gpu, message["failure"].text)
         elif watch is self._trial:
@@ -177,6 +181,13 @@ class Monitor:
         if heard_by is watch or now - heard_at > _HANDOVER_SECONDS:
             self._last_heard[event] = watch, now
             self._faults.saw_xid(gpu, xid, *instance)
+
+    def _warn_of_no_events(self, gpu: Gpu, why: str) -> None:
+        """Warns once for each GPU. It stays in service, since it is still probed."""
+        if gpu.uuid not in self._without_events:
+            self._without_events.add(gpu.uuid)
+            message = f"NVML will not report the XIDs of GPU {gpu.index} ({gpu.uuid}): {why}."
+            structlog.get_logger().warning("warning", message=message)
 
     def _note_good_round(self, main: Watch) -> None:
         """Lets faults end. Sooner than a whole round, a GPU would be offered while its XIDs could be missed."""

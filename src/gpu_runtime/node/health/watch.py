@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from gpu_runtime.node.model import Gpu
 from gpu_runtime.node.nvml import client
 
 
@@ -20,21 +21,24 @@ class Watch(client.Child):
         gpu, mig            the GPU has answered, and has these MIG devices
         gpu, failure        the GPU has failed, and is not probed again
         gpu, xid, instance  the GPU has reported an XID
+        gpu, no_events      NVML will not report the GPU's XIDs, for this reason
         round               it has been through all the GPUs, and pauses
         failure             NVML has failed as a whole
     """
 
-    def __init__(self, libraries: Sequence[str], uuids: list[str], interval: float, timeout: float) -> None:
-        self.uuids = set(uuids)
+    def __init__(
+        self, libraries: Sequence[str], gpus: Sequence[Gpu], interval: float, timeout: float
+    ) -> None:
+        self.uuids = {gpu.uuid for gpu in gpus}
         """The GPUs that it still probes."""
         self.subscribed = False
         """It has subscribed to the events of them all."""
         self.ended = False
         self._interval, self._timeout = interval, timeout
         self._asking: str | None = None
-        self._deadline = time.monotonic() + max(2 * timeout, client.time_to_start(timeout, len(uuids)))
+        self._deadline = time.monotonic() + max(2 * timeout, client.time_to_start(timeout, len(gpus)))
         self._ends_at = math.inf
-        super().__init__("watch", {"gpus": uuids, "interval": interval}, libraries)
+        super().__init__("watch", client.question_about(gpus) | {"interval": interval}, libraries)
 
     def end_within(self, seconds: float) -> None:
         self._ends_at = min(self._ends_at, time.monotonic() + seconds)
@@ -50,8 +54,8 @@ class Watch(client.Child):
 
     def _follow(self, message: dict[str, Any]) -> dict[str, Any]:
         """Notes the child's progress, and puts a hang or a crash down to the GPU that was being probed."""
-        # XIDs come from another thread, and do not show that the probing is alive.
-        if "xid" in message:
+        # XIDs come from another thread, and do not show that the probing is alive. `no_events` comes mid-probe.
+        if "xid" in message or "no_events" in message:
             return message
         if "failure" in message and "gpu" not in message:
             self.ended = True

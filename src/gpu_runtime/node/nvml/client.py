@@ -11,7 +11,7 @@ from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.linux import children
 from gpu_runtime.linux.python import python_command
 from gpu_runtime.node.driver.contents import stem
-from gpu_runtime.node.model import Driver
+from gpu_runtime.node.model import Driver, Gpu
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -145,20 +145,26 @@ def _explain_ending(status: int | None, has_spoken: bool) -> Failure:
     return Failure(f"NVML crashed ({name})", CRASH)
 
 
+def question_about(gpus: Sequence[Gpu]) -> dict[str, Any]:
+    """Names GPUs to the child: by UUID, each with the bus id at which to look for it."""
+    return {"gpus": [gpu.uuid for gpu in gpus], "bus_ids": {gpu.uuid: gpu.bus_id for gpu in gpus}}
+
+
 def ask(
-    query: str, libraries: Sequence[str], gpus: Sequence[int | str] | None, timeout: float, gpu_count: int
+    query: str, libraries: Sequence[str], gpus: Sequence[Gpu] | None, timeout: float, gpu_count: int
 ) -> Answers | Failure:
-    """Puts a query about each of `gpus`, which are indices or UUIDs, or about every GPU.
+    """Puts a query about each of `gpus`, or about every GPU. The answers are by UUID, or else by index.
 
     A GPU that hangs or crashes the child costs only its own answer: a new child goes on with the rest.
     The result is a Failure only if NVML does not start at all, or the child is killed.
     """
     cuda_version = ""
     by_gpu: dict[Any, Any] = {}
-    pending = None if gpus is None else list(gpus)
+    question = question_about(gpus or ())
+    pending = None if gpus is None else question["gpus"]
     while pending is None or pending:
         answered = [gpu for gpu, answer in by_gpu.items() if not isinstance(answer, Failure)]
-        child = Child(query, {"gpus": pending, "answered": answered}, libraries)
+        child = Child(query, question | {"gpus": pending, "answered": answered}, libraries)
         try:
             messages = child.messages(time_to_start(timeout, gpu_count), timeout)
             started = next(messages)
@@ -183,9 +189,11 @@ def ask(
     return Answers(cuda_version, by_gpu)
 
 
-def ask_about_each(query: str, libraries: Sequence[str], uuids: list[str], timeout: float) -> dict[str, Any]:
+def ask_about_each(
+    query: str, libraries: Sequence[str], gpus: Sequence[Gpu], timeout: float
+) -> dict[str, Any]:
     """Gives a query's answers by UUID, without the GPUs that give none. Only a fault of our own is raised."""
-    answers = ask(query, libraries, uuids, timeout, len(uuids))
+    answers = ask(query, libraries, gpus, timeout, len(gpus))
     if isinstance(answers, Failure):
         return {}
     return {uuid: answer for uuid, answer in answers.by_gpu.items() if not isinstance(answer, Failure)}

@@ -36,7 +36,7 @@ def describe_all(settings: Settings, driver: Driver) -> GpuReport:
 
 def describe_again(settings: Settings, driver: Driver, gpus: Sequence[Gpu]) -> GpuReport:
     """Describes GPUs that are already known as they are now, with their MIG devices."""
-    answers = _ask(settings, driver, [gpu.uuid for gpu in gpus])
+    answers = _ask(settings, driver, gpus)
     current = tuple(
         gpu._replace(fault=answer.text)
         if isinstance(answer := answers.by_gpu[gpu.uuid], Failure)
@@ -95,9 +95,9 @@ def _failed_gpu(settings: Settings, index: int, failure: Failure, known: ProcfsG
     )
 
 
-def _ask(settings: Settings, driver: Driver, uuids: list[str] | None) -> Answers:
+def _ask(settings: Settings, driver: Driver, gpus: Sequence[Gpu] | None) -> Answers:
     gpu_count = len(procfs.bus_ids(settings.host_root))
-    answers = client.ask("describe", client.nvml_libraries(driver), uuids, settings.nvml_timeout, gpu_count)
+    answers = client.ask("describe", client.nvml_libraries(driver), gpus, settings.nvml_timeout, gpu_count)
     if isinstance(answers, Failure):
         raise _refusal(driver, answers)
     return answers

@@ -63,16 +63,27 @@ def _for_each_gpu(ask: Callable[[Any, Question], object], question: Question, se
     """Sends one message for each GPU, so that the parent knows which of them a hang or a crash is due to."""
     for gpu in question["gpus"]:
         try:
-            send(answer=ask(_handle_of(gpu), question))
+            send(answer=ask(_handle_of(gpu, question), question))
             question["answered"].append(gpu)
         except pynvml.NVMLError as error:
             send(failure=_failure(error))
 
 
-def _handle_of(gpu: int | str) -> Any:
-    if isinstance(gpu, str):
-        return pynvml.nvmlDeviceGetHandleByUUID(gpu)
-    return pynvml.nvmlDeviceGetHandleByIndex(gpu)
+def _handle_of(gpu: int | str, question: Question) -> Any:
+    """Finds a GPU by its index or its UUID, without touching any other if it is still at its bus id.
+
+    nvml.h says that a search by UUID may initialise other GPUs, and fails "if any GPU has fallen off the bus".
+    """
+    if isinstance(gpu, int):
+        return pynvml.nvmlDeviceGetHandleByIndex(gpu)
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(question["bus_ids"][gpu])
+        if pynvml.nvmlDeviceGetUUID(handle) == gpu:
+            return handle
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NOT_FOUND:
+            raise
+    return pynvml.nvmlDeviceGetHandleByUUID(gpu)
 
 
 def _failure(error: Exception) -> dict[str, object]:
@@ -170,7 +181,7 @@ def _topology(handle: Any, question: Question) -> dict[str, Any]:
     ancestors, peers = {}, []
     for other in question["answered"]:
         with contextlib.suppress(pynvml.NVMLError):
-            ancestors[other] = pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, _handle_of(other))
+            ancestors[other] = pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, _handle_of(other, question))
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         with contextlib.suppress(pynvml.NVMLError):
             if pynvml.nvmlDeviceGetNvLinkState(handle, link):
@@ -188,16 +199,12 @@ def _watch(question: Question, send: Send) -> None:
     events = _optional(pynvml.nvmlEventSetCreate, None)
 
     def subscribe(uuid: str) -> None:
-        handle = handles[uuid] = _handle_of(uuid)
+        handle = handles[uuid] = _handle_of(uuid, question)
         uuid_by_handle[bytes(handle)] = uuid
-        if events is not None:
-            kind = pynvml.nvmlEventTypeXidCriticalError
-            _optional(lambda: pynvml.nvmlDeviceRegisterEvents(handle, kind, events), None)
+        if why_not := _register_for_xids(handle, events):
+            send(gpu=uuid, no_events=why_not)
 
-    if events is not None:
-        threading.Thread(target=_relay_xids, args=(events, uuid_by_handle, send), daemon=True).start()
-    working = list(question["gpus"])
-    while True:
+    def probe_each() -> None:
         for uuid in tuple(working):
             send(asking=uuid)
             try:
@@ -208,7 +215,28 @@ def _watch(question: Question, send: Send) -> None:
                 working.remove(uuid)
                 send(gpu=uuid, failure=_failure(error))
         send(round=True)
+
+    working = list(question["gpus"])
+    probe_each()
+    # nvml.h does not say that a set may be added to while a thread waits on it. It keeps its events till then.
+    if events is not None:
+        threading.Thread(target=_relay_xids, args=(events, uuid_by_handle, send), daemon=True).start()
+    while True:
         time.sleep(question["interval"])
+        probe_each()
+
+
+def _register_for_xids(handle: Any, events: Any) -> str:
+    """Adds a GPU's XIDs to an event set. Gives the reason if this GPU, driver or user cannot have them."""
+    if events is None:
+        return "it has no event sets"
+    try:
+        pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
+    except pynvml.NVMLError as error:
+        if error.value not in _UNAVAILABLE:
+            raise
+        return str(error)
+    return ""
 
 
 def _relay_xids(events: Any, uuid_by_handle: dict[bytes, str], send: Send) -> None:

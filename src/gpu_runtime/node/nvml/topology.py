@@ -26,8 +26,7 @@ def score(links: Links, first: Gpu, second: Gpu) -> int:
 
 def read_links(libraries: Sequence[str], gpus: Sequence[Gpu], timeout: float) -> Links:
     """Asks NVML how the GPUs are connected. One that does not answer is left out."""
-    uuids = [gpu.uuid for gpu in gpus] if len(gpus) > 1 else []
-    answers = ask_about_each("topology", libraries, uuids, timeout)
+    answers = ask_about_each("topology", libraries, gpus if len(gpus) > 1 else (), timeout)
     bus_ids = {gpu.uuid: gpu.bus_id for gpu in gpus}
     return {
         frozenset((uuid, other)): _BY_ANCESTOR.get(level, _SAME_SYSTEM)

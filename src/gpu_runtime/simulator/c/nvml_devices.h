@@ -30,6 +30,10 @@ EXPORT status nvmlDeviceGetHandleByUUID(const char *uuid, handle *out)
     struct visible visible;
     TRY(begin_with_visible(&visible));
     REQUIRE(uuid, INVALID_ARGUMENT);
+    /* nvml.h: the search "may initialize additional GPUs", and fails "if any GPU has fallen off the bus". */
+    for (unsigned i = 0; i < visible.count; i++) {
+        RESOLVE(passed, gpu_handle(visible.positions[i]), 1 << GPU, out);
+    }
     for (unsigned i = 0; i < visible.count; i++) {
         struct gpu gpu;
         TRY(READ_RECORD(&gpu, gpus, visible.positions[i]));
