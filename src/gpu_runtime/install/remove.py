@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.install import executables, stand_ins
 from gpu_runtime.install.changeset import Changeset, EngineReport
-from gpu_runtime.install.engines import ENGINES
+from gpu_runtime.install.engines import ENGINES, rancher
 from gpu_runtime.install.engines.document import read_file
 from gpu_runtime.install.engines.engine import Engine
 from gpu_runtime.install.launchers import (
@@ -87,6 +87,9 @@ def plan_uninstall(
         changeset.spare_directories += record.directories
     if any(stand_ins.expires_at_boot(record.bin_dir) for record in records):
         changeset.steps += stand_ins.expiry_steps(changeset.steps)
+    for engine, config in sorted(edited):
+        if engine == "containerd":
+            rancher.check_starts_without_us(config, lambda path: _is_successor(path, changeset))
     changeset.warnings += _missing_successor(changeset, pending)
     return changeset
 
@@ -128,12 +131,17 @@ def _why_they_stay(bin_dir: str, paths: list[str], spares: StandIns) -> str:
     )
 
 
+def _is_successor(path: str, changeset: Changeset) -> bool:
+    """Whether `path` will hold a program that outlasts us. A stand-in does not, nor a link to our wrapper."""
+    planned = {real_place(step.path): step.after for step in changeset.steps if step.role == "program"}
+    content = planned.get(real_place(path), content_of(path))
+    return content is not None and content != Link(WRAPPER) and not is_stand_in(content)
+
+
 def _missing_successor(changeset: Changeset, pending: _Pending) -> list[str]:
     """Warns of an engine's file that names NVIDIA's runtime, if no such program will be left."""
-    planned = {real_place(step.path): step.after for step in changeset.steps if step.role == "program"}
-    paths = {*planned, *map(real_place, find_programs(NVIDIA_RUNTIME))}
-    left = (planned.get(path, content_of(path)) for path in paths if os.path.basename(path) == NVIDIA_RUNTIME)
-    if any(content and not is_stand_in(content) for content in left):
+    paths = {*(step.path for step in changeset.steps), *find_programs(NVIDIA_RUNTIME)}
+    if any(_is_successor(path, changeset) for path in paths if os.path.basename(path) == NVIDIA_RUNTIME):
         return []
     return [
         f"{path} names {NVIDIA_RUNTIME} again, which is not installed. Install NVIDIA's toolkit or take that "

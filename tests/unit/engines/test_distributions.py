@@ -156,6 +156,22 @@ def test_uninstall_names_the_file_that_makes_us_k3ss_default(node):
     assert "/etc/rancher/k3s/config.yaml makes nvidia the default" in " ".join(node.uninstall().warnings)
 
 
+@pytest.mark.parametrize("file", ["config.yaml", "config.yaml.d/gpu.yaml"])
+def test_uninstall_waits_until_k3s_can_start_without_us(node, monkeypatch, file):
+    monkeypatch.setattr(rancher, "settings_file", lambda _: str(node.root / "config.yaml"))
+    node.install(node.generate())
+    node.write(file, '\ufeffdefault-runtime: "nvidia"\r\n')
+    saved = node.saved()
+
+    with pytest.raises(Refusal, match=f"{file} has `default-runtime: nvidia`"):
+        node.uninstall()
+    assert node.saved() == saved
+
+    node.toolkit_in("usr")
+    node.uninstall()
+    assert not (node.bin / "gpu-runtime").exists()
+
+
 def test_k0s_gets_a_drop_in(node):
     config = node.write("k0s/containerd.toml", K0S)
     node.write("run/containerd-cri.toml", "version = 2\n" + entry("runc"))

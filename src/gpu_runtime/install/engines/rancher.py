@@ -6,8 +6,10 @@ A template is not TOML, so our part is a block between two marks, at its end. Bo
 
 from __future__ import annotations
 
+import glob
 import os
 import re
+from collections.abc import Callable
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config import documents
@@ -23,6 +25,7 @@ _SOUGHT = "nvidia-container-runtime"
 # They put the first two before the PATH that systemd gives them.
 _PATH = ("/usr/local/nvidia/toolkit", "/opt/kwasm/bin", *programs.SYSTEM_PATH)
 _BASE = '{{ template "base" . }}'
+_NVIDIA_AS_DEFAULT = re.compile(r"""^["']?default-runtime["']?\s*:\s*["']?nvidia(?![\w.-])""", re.M)
 _BLOCK = re.compile(r"^# gpu-runtime: begin (\S+)\r?\n(.*?)^# gpu-runtime: end\r?(?:\n|\Z)", re.M | re.S)
 
 
@@ -64,6 +67,21 @@ def templates(path: str) -> list[str]:
 def settings_file(path: str) -> str:
     """Gives the file in which the operator chooses the default runtime."""
     return f"/etc/rancher/{distribution(path)}/config.yaml"
+
+
+def check_starts_without_us(path: str, will_be_left: Callable[[str], bool]) -> None:
+    """Refuses to take away the only program that makes `default-runtime: nvidia` valid, as the node would not start."""
+    if not distribution(path) or any(will_be_left(os.path.join(directory, _SOUGHT)) for directory in _PATH):
+        return
+    main = settings_file(path)
+    for file in (main, *sorted(glob.glob(f"{main}.d/*.y*ml"))):
+        if _NVIDIA_AS_DEFAULT.search(_text(file, read_file(file))):
+            raise Refusal(
+                f"{file} has `default-runtime: nvidia`, with which {distribution(path)} does not start unless "
+                f"it finds {_SOUGHT}",
+                cure="Take that line out, or install NVIDIA's toolkit, and try again. Nothing was changed.",
+                code="install.default-stranded",
+            )
 
 
 def needs_nvidia_runtime(path: str, ours: Registration) -> bool:
