@@ -73,3 +73,15 @@ def test_a_start_that_is_killed_leaves_a_bundle_that_starts(
         container.delete()
 
     assert outcomes == {"old", "new"}
+
+
+@pytest.mark.private
+@pytest.mark.node("rtx3050")
+def test_an_interrupted_start_dies_of_the_signal_with_no_traceback(fake_runc_launcher, make_bundle):
+    strace = find_program("strace") or lacking("strace is not installed")
+    bundle = make_bundle(env=asking_for("0"))
+    command = (fake_runc_launcher.path, "create", "--bundle", bundle.path, bundle.id)
+
+    result = Caller().run(strace, "-o", "/dev/null", "-e", "inject=/^symlink:signal=INT:when=1", *command)
+
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, "")

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tracemalloc
+from unittest import mock
 
 import pytest
 
@@ -23,10 +24,11 @@ from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.oci import spec as specs
 from gpu_runtime.oci.apply import apply_edits, sort_mounts
-from gpu_runtime.oci.bundle import load_bundle
+from gpu_runtime.oci.bundle import Bundle, load_bundle
 from gpu_runtime.oci.cmdline import parse_call
 from gpu_runtime.oci.container import Container
 from gpu_runtime.oci.editor import RECORD, Editor, take_back
+from gpu_runtime.oci.state import parse_state, state_bytes
 from gpu_runtime.plan.image import Image, Volume
 from gpu_runtime.request.ids import parse_ids, split_list
 from gpu_runtime.request.model import Requirement
@@ -53,6 +55,12 @@ def nested(depth):
 
 def bundle_of(directory, text):
     return load_bundle(os.path.dirname(written(directory / "config.json", text)))
+
+
+def state_on_stdin(directory, size):
+    path = written(directory / "state", '{"pid": 1, "bundle": "/"}'.ljust(size))
+    with open(path) as stdin, mock.patch("sys.stdin", stdin), mock.patch("os.isatty", return_value=False):
+        return parse_state(state_bytes())
 
 
 def cdi_file(directory, text):
@@ -96,6 +104,17 @@ READERS = {
         lambda at, size: bundle_of(at, f'{{"a":{nested(size - 1)}}}'),
         "levels",
     ),
+    "config.json's values": (
+        limits.JSON_VALUES,
+        lambda at, size: bundle_of(at, f'{{"a":[{"0," * (size - 2)}0]}}'),
+        "values",
+    ),
+    "config.json's size with a grant": (
+        limits.SPEC_BYTES,
+        lambda _, size: Bundle("/", "config.json", {"a": "x" * (size - len('{"a":""}\n'))}).encode(),
+        "bytes",
+    ),
+    "a hook's state": (limits.SPEC_BYTES, state_on_stdin, "bytes"),
     "config.json's env": (
         limits.SPEC_LIST_ITEMS,
         lambda _, size: specs.read_request_input({"process": {"env": ["A=1"] * size}}),

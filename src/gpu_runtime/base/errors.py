@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
@@ -65,3 +67,9 @@ def reason(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if isinstance(error.filename, str) else error.strerror
     return str(error) or type(error).__name__
+
+
+def cure_for_writing(error: OSError, otherwise: str) -> str:
+    """Gives the cure for a write that failed. No change of user or of place is the cure for a full disk."""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return "Free some space on that filesystem." if is_full else otherwise

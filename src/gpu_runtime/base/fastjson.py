@@ -30,11 +30,18 @@ class _Options:
     parse_constant = staticmethod(_no_constant)
 
 
+def has_too_many_values(data: bytes) -> bool:
+    """Counts without parsing, because a parsed value can take fifty times the memory of its text."""
+    return len(data) > limits.JSON_VALUES and sum(map(data.count, b",[{")) > limits.JSON_VALUES
+
+
 def loads(data: bytes) -> Any:
     """Parses one JSON value of bounded depth, or raises ValueError.
 
     Bytes that are not UTF-8 pass through, since a container's environment may hold any.
     """
+    if has_too_many_values(data):
+        raise ValueError(f"it holds more than {limits.JSON_VALUES} values")
     text = data.decode("utf-8", "surrogateescape").removeprefix("\ufeff").rstrip(_SPACE)
     if not text:
         raise ValueError("it is empty")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from gpu_runtime.base.errors import Refusal, reason
+from gpu_runtime.base.errors import Refusal, cure_for_writing, reason
 from gpu_runtime.cdi.generate import Document, encode_spec
 from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.config.load import VARIABLE
@@ -95,6 +95,7 @@ def write_spec(path: str, spec: Document, cure: str = "Run as root, or choose an
         os.makedirs(os.path.dirname(path), 0o755, exist_ok=True)
         files.replace_file(path, data, durable=True)
     except OSError as error:
+        cure = cure_for_writing(error, cure)
         raise Refusal(f"cannot write {reason(error)}", cure=cure, code="cdi.unwritable") from error
     return True
 

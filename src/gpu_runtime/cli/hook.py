@@ -9,6 +9,7 @@ from gpu_runtime import __version__
 from gpu_runtime.base import flags
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.flags import Flag, HelpWanted
+from gpu_runtime.cli import hide_interrupts
 from gpu_runtime.oci.state import bundle_directory, parse_state, state_bytes
 from gpu_runtime.start.log import log_refusal, log_warnings, tell_runtimes_caller
 from gpu_runtime.start.progress import Progress
@@ -37,6 +38,7 @@ _VERBS = {"prestart": 0, "poststart": 0, "poststop": 0, "cdi-1": 0, "mount": 2}
 
 
 def main() -> None:
+    hide_interrupts()
     run(sys.argv[1:])
 
 

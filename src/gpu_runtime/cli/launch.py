@@ -16,6 +16,8 @@ import os
 import sys
 from _frozen_importlib_external import SourceFileLoader, spec_from_file_location
 
+from gpu_runtime.cli import hide_interrupts
+
 
 class _UnbufferedLoader(SourceFileLoader):
     def get_data(self, path: str) -> bytes:
@@ -45,6 +47,7 @@ class _OwnModuleFinder:
 
 def main() -> None:
     """Hands over to the job that the launcher names, importing only that."""
+    hide_interrupts()
     gc.disable()  # this process lasts milliseconds
     sys.meta_path.insert(0, _OwnModuleFinder)  # type: ignore[arg-type]
     as_nvidia = sys.argv[2] == "as-nvidia"

@@ -7,6 +7,7 @@ import sys
 
 from gpu_runtime import __version__
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.cli import hide_interrupts
 from gpu_runtime.config.load import default_settings, find_config, settings_or_defaults
 from gpu_runtime.oci.cmdline import Call, parse_call
 from gpu_runtime.oci.runtime import become_runtime, find_runtime
@@ -26,6 +27,7 @@ To set it up or see the GPUs, use gpu-runtime-ctl.
 
 
 def main() -> None:
+    hide_interrupts()
     run(sys.argv[1:])
 
 

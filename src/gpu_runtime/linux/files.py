@@ -80,6 +80,21 @@ def write_all(fd: int, data: bytes) -> None:
         view = view[os.write(fd, view) :]
 
 
+def write_record(fd: int, record: bytes) -> bool:
+    """Adds a record to a log, whole or not at all, and says which.
+
+    One write keeps the records of different processes apart. A disk that fills up takes only the record's
+    start, to which the next record would be glued, so that part is cut off again.
+    """
+    try:
+        written = os.write(fd, record)
+        if written < len(record) and os.lseek(fd, 0, os.SEEK_CUR) == os.fstat(fd).st_size:
+            os.ftruncate(fd, os.lseek(fd, -written, os.SEEK_CUR))
+    except OSError:
+        return False
+    return written == len(record)
+
+
 TEMPORARY_PREFIX = ".gpu-runtime-tmp-"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import tomlkit
 
 from gpu_runtime.base import flags
-from gpu_runtime.base.errors import Refusal, quoted, reason
+from gpu_runtime.base.errors import Refusal, cure_for_writing, quoted, reason
 from gpu_runtime.base.flags import Flag
 from gpu_runtime.config import documents, edit, nvidia_toml
 from gpu_runtime.config.keys import KEYS
@@ -114,5 +114,7 @@ def _write(path: str | None, data: bytes) -> None:
         files.replace_file(path, data, status.st_mode & 0o777 if status else 0o644, durable=True)
     except OSError as error:
         raise Refusal(
-            f"cannot write {reason(error)}", cure="Run as root.", code="configuration.unwritable"
+            f"cannot write {reason(error)}",
+            cure=cure_for_writing(error, "Run as root."),
+            code="configuration.unwritable",
         ) from error

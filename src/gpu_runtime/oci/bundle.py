@@ -56,12 +56,20 @@ class Bundle(NamedTuple):
         return files.read_bytes(self.spec_path, limits.SPEC_BYTES)
 
     def encode(self) -> bytes:
-        """Gives the bytes of the spec as it is in memory."""
+        """Gives the bytes of the spec as it is in memory. It refuses one that a later start could not load."""
         try:
-            return fastjson.dumps(self.spec) + b"\n"
+            data = fastjson.dumps(self.spec) + b"\n"
         except ValueError as error:
             cause = f"{self.spec_path} holds a number that is out of range"
             raise Refusal(cause, cure="Correct it.", code="request.invalid-spec") from error
+        if len(data) > limits.SPEC_BYTES or fastjson.has_too_many_values(data):
+            raise Refusal(
+                f"with the grant, {self.spec_path} would be past the limit of {limits.SPEC_BYTES} bytes "
+                f"or {limits.JSON_VALUES} values",
+                cure="Give the container fewer or shorter variables, annotations and mounts.",
+                code="request.invalid-spec",
+            )
+        return data
 
     def save(self, data: bytes) -> None:
         """Replaces the spec's file atomically."""

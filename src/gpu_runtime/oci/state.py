@@ -20,16 +20,22 @@ class State(NamedTuple):
 
 
 def state_bytes() -> bytes:
-    """Reads stdin to its end.
+    """Reads stdin to its end, or to just past the limit.
 
     Even a hook with no use for the state must call this: crun before 1.17 fails a container whose hook ends
     before the state has been written.
     """
-    return sys.stdin.buffer.read(limits.SPEC_BYTES) if sys.stdin and not os.isatty(0) else b""
+    return sys.stdin.buffer.read(limits.SPEC_BYTES + 1) if sys.stdin and not os.isatty(0) else b""
 
 
 def parse_state(data: bytes, *, needs_pid: bool = True) -> State:
     """Parses a state. Runtimes from before OCI 1.0 say `bundlePath` for `bundle`."""
+    if len(data) > limits.SPEC_BYTES or fastjson.has_too_many_values(data):
+        raise Refusal(
+            f"the container's state is past the limit of {limits.SPEC_BYTES} bytes or {limits.JSON_VALUES} values",
+            cure="Give the container fewer or shorter annotations.",
+            code="request.no-state",
+        )
     try:
         state = fastjson.loads(data)
     except ValueError:

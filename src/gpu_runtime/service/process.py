@@ -6,20 +6,33 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Iterable
 from typing import Any
 
 import structlog
 
+from gpu_runtime.linux import files
+
+
+class _Stderr:
+    """A structlog logger that drops what it cannot write, since a full disk must not stop a service.
+
+    It passes `sys.stderr` by, whose buffer would keep the lost lines and fail the process as it exits.
+    """
+
+    def write(self, line: str) -> None:
+        files.write_record(2, f"{line}\n".encode(errors="replace"))
+
+    debug = info = warning = error = write
+
 
 def start_logging() -> Any:
     """Sends the log to stderr: as JSON lines like those of the log file, or as plain lines on a terminal."""
-    render = structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer()
+    render = structlog.dev.ConsoleRenderer() if os.isatty(2) else structlog.processors.JSONRenderer()
     structlog.configure(
         processors=[structlog.processors.add_log_level, structlog.processors.TimeStamper(fmt="iso"), render],
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )
     return structlog.get_logger()
 

@@ -6,6 +6,7 @@ import os
 import time
 
 from gpu_runtime.base import fastjson, limits
+from gpu_runtime.linux import files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,15 +23,13 @@ _USERS_REFUSALS_BYTES = 256 * limits.KIB  # the runtime directory is in memory
 def _append(path: str, line: bytes) -> bool:
     """Adds a line to a file, and says whether that worked."""
     try:
-        # One write, so that lines from containers that start together do not mix.
         fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY, 0o640)
         try:
-            os.write(fd, line + b"\n")
+            return files.write_record(fd, line + b"\n")
         finally:
             os.close(fd)
     except OSError:
         return False
-    return True
 
 
 def _now(*, precise: bool) -> str:
@@ -114,7 +113,7 @@ def _log(progress: Progress, event: str, level: str, **fields: object) -> None:
 def _keep_for_user(line: bytes) -> None:
     """Keeps a refusal in the runtime directory of a user other than root, who seldom has a log."""
     from gpu_runtime.config.load import default_settings
-    from gpu_runtime.linux import cache, files, identity
+    from gpu_runtime.linux import cache, identity
 
     if identity.is_real_root():
         return
@@ -136,7 +135,6 @@ def tell_runtimes_caller(message: str) -> None:
     crun does, and reports only an exit code. Podman then shows crun's log if that holds just one record,
     and otherwise crun's stderr. So the message goes to both.
     """
-    from gpu_runtime.linux import files
     from gpu_runtime.oci.cmdline import parse_call
 
     runtime = f"/proc/{os.getppid()}"

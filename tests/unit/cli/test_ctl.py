@@ -13,9 +13,9 @@ def test_help_cuts_no_summary_off(ctl, group):
 
 def test_the_debug_variable_adds_a_traceback_with_its_causes(ctl):
     ctl.config.unlink()
-    line = ctl.refusal("list")
+    line = ctl.refusal("config")
 
-    result = ctl.run("list", GPU_RUNTIME_DEBUG="1")
+    result = ctl.run("config", GPU_RUNTIME_DEBUG="1")
 
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, line)
     assert result.stderr.startswith("Traceback")

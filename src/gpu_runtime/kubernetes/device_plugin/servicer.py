@@ -10,6 +10,7 @@ from typing import NamedTuple
 import grpc
 import structlog
 
+from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.failure import as_refusal
 from gpu_runtime.kubernetes.common.sockets import unary
@@ -81,6 +82,12 @@ class Servicer:
                 self._changed.notify_all()
 
         with self._changed:
+            if self.streams >= limits.DEVICE_LIST_STREAMS:
+                # Each holds one of the server's threads, and Allocate must find one free.
+                context.abort(
+                    grpc.StatusCode.RESOURCE_EXHAUSTED,
+                    f"{self.streams} ListAndWatch calls are open, which is the limit. Close one.",
+                )
             if not context.add_callback(ended):
                 return
             self.streams += 1
