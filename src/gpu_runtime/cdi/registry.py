@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal, listed, quoted
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.cdi.edits import from_cdi
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_LISTED = 12
+_SMALL_BYTES = 256 * limits.KIB
+_ESCAPES = (b"\\x", b"\\u", b"\\U", b"\\\n", b"\\\r")
 # The key of the cache. Raise it whenever the same file would be parsed differently.
 _CACHE_FORMAT = 2
 
@@ -48,16 +51,24 @@ def spec_files(directory: str) -> list[str]:
     return [path for path in paths if path.endswith((".json", ".yaml")) and not os.path.isdir(path)]
 
 
-def load_registry(directories: tuple[str, ...], state_dir: str = "") -> Registry:
+def load_registry(
+    directories: tuple[str, ...], state_dir: str = "", wanted: tuple[str, ...] = ()
+) -> Registry:
     """Reads every spec in the directories. A later directory wins, device by device.
 
-    With `state_dir`, only the files that have changed are parsed.
+    With `state_dir`, only the files that have changed are parsed. With the `wanted` names, a large file
+    that cannot define them is passed over, since parsing it would cost a start seconds.
     """
     # /var/run/cdi and /run/cdi are one directory.
     unique = {os.path.realpath(directory): directory for directory in directories}
     listing = [spec_files(directory) for directory in unique.values()]
     known = (cache.load(state_dir, "cdi", _CACHE_FORMAT) if state_dir else None) or {}
-    current = {path: _parsed(path, known.get(path)) for paths in listing for path in paths}
+    current = {
+        path: _parsed(path, known.get(path))
+        for paths in listing
+        for path in paths
+        if not wanted or path in known or _may_define(path, wanted)
+    }
     if state_dir and current != known:
         cache.store(state_dir, "cdi", _CACHE_FORMAT, current)
 
@@ -74,6 +85,19 @@ def load_registry(directories: tuple[str, ...], state_dir: str = "") -> Registry
     conflicts = {name: [rival.path for rival in found] for name, found in by_name.items() if len(found) > 1}
     broken = {path: problem for path, (_, _, problem) in current.items() if problem}
     return Registry(directories, specs, broken, devices, conflicts)
+
+
+def _may_define(path: str, names: tuple[str, ...]) -> bool:
+    """Whether a file is small, or mentions the vendor of one of the names, or has an escape that could spell it."""
+    status = files.status_of(path)
+    if status is None or status.st_size <= _SMALL_BYTES:
+        return True
+    try:
+        data = files.read_bytes(path, limits.CDI_SPEC_BYTES)
+    except OSError:
+        return True
+    vendors = {os.fsencode(name.partition("/")[0]) for name in names}
+    return any(text in data for text in (*vendors, *_ESCAPES))
 
 
 def _parsed(path: str, known: tuple[Any, Any, str] | None) -> tuple[Any, Any, str]:

@@ -140,3 +140,14 @@ def test_the_cache_follows_the_files(dirs, tmp_path):
 
     (dirs[0] / "x.json").write_text(json.dumps(spec(name="other")))
     assert list(load(dirs, tmp_path / "state").devices) == ["example.com/card=other"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_parsed"),
+    [("example.com/card", True), ("\\u0065xample.com/card", True), ("other.org/card", False)],
+)
+def test_a_start_parses_a_large_spec_only_if_it_may_define_what_is_wanted(tmp_path, kind, is_parsed):
+    (tmp_path / "large.json").write_text(json.dumps(spec(kind="KIND")).replace("KIND", kind).ljust(300_000))
+
+    assert bool(load_registry((str(tmp_path),), wanted=("example.com/card=a",)).specs) == is_parsed
+    assert load_registry((str(tmp_path),)).specs
