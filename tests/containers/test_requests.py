@@ -29,7 +29,9 @@ def mounted(*names, source="/dev/null"):
 
 def capabilities_of(container):
     found = {name for name, library in LIBRARY_OF.items() if container.dlopen(library)}
-    return found | ({"display"} if container.exists("/dev/nvidia-modeset") else set())
+    return found | (
+        {"display"} if container.sh("find /usr/lib/nvidia-host/ -name 'libnvidia-gtk3*' 2>&-; :") else set()
+    )
 
 
 @pytest.fixture

@@ -91,14 +91,14 @@ def view_of(container, node):
 def view_with(node, indices, migs=(), *, graphics=False, display=False, can_make_nodes=True):
     """The View of a container with the driver, these GPUs, and these MIG devices of theirs.
 
-    `graphics` adds the DRM nodes of the GPUs that are not partitioned, and `display` adds nvidia-modeset.
+    `graphics` adds the DRM nodes of the GPUs that are not partitioned. It and `display` add nvidia-modeset.
     """
     gpus = [node.gpus[index] for index in indices]
     paths = CONTROL_NODES | {f"/dev/nvidia{gpu.minor}" for gpu in gpus}
     paths |= {f"/dev/nvidia-caps/nvidia-cap{minor}" for mig in migs for minor in mig.cap_minors}
     if graphics:
         paths |= {path for gpu in gpus if not gpu.mig_devices for path in drm_nodes_of(gpu)}
-    if display:
+    if graphics or display:
         paths.add(MODESET_NODE)
     return View(
         _as_far_as_we_decide(dict.fromkeys(paths, True), can_make_nodes),

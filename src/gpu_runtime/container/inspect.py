@@ -8,7 +8,7 @@ import stat
 from gpu_runtime.base import limits
 from gpu_runtime.linux import machine
 from gpu_runtime.linux.confined import Root
-from gpu_runtime.node.driver.contents import MPS_DIR
+from gpu_runtime.node.driver.contents import MPS_DIR, VULKAN_BASES
 from gpu_runtime.plan.image import (
     COMPAT_DIR,
     DEBIAN_DIRS,
@@ -23,6 +23,7 @@ _USED_DIRS = (
     "/etc", "/etc/ld.so.conf.d", "/usr/bin", "/usr/lib", "/usr/share", "/lib", "/var/run", "/run", "/tmp", "/proc",
     COMPAT_DIR,
 )  # fmt: skip
+_NIX_STORE = "/nix/store"
 _MUSL_DEFAULT_PATH = "/lib:/usr/local/lib:/usr/lib"
 
 
@@ -64,12 +65,22 @@ def inspect_image(root: Root, volumes: list[Volume], env: dict[str, str]) -> Ima
         blocked=frozenset(blocked),
         volumes={root.real_path(volume.destination): volume for volume in volumes},
         env=env,
+        has_nix_store=root.status(_NIX_STORE) is not None
+        or any(volume.destination in ("/nix", _NIX_STORE) for volume in volumes),
     )
     if root.status(COMPAT_DIR) and not image.volume_over(COMPAT_DIR):
         from gpu_runtime.container.compat import find_compat_library
 
         image = image._replace(compat=find_compat_library(root))
     return image
+
+
+def with_vulkan_manifests(root: Root, image: Image) -> Image:
+    """Adds the image's own manifests for NVIDIA's driver, as far as no volume hides them."""
+    from gpu_runtime.node.driver.manifests import vulkan_manifests
+
+    found = vulkan_manifests(root, list(VULKAN_BASES)).items()
+    return image._replace(vulkan_manifests=tuple(item for item in found if not image.volume_over(item[0])))
 
 
 def _is_plain_directory(root: Root, path: str) -> bool:

@@ -38,7 +38,7 @@ def scope_of(request: Request) -> Scope:
     # Once an engine has chosen the nodes, nvidia-modeset is among them or is not wanted.
     modules = {
         "nvidia-uvm": request.wants_compute,
-        "nvidia-modeset": "display" in request.capabilities and not paths,
+        "nvidia-modeset": request.wants_graphics and not paths,
     }
     return scope._replace(
         drm=request.wants_graphics,

@@ -48,8 +48,8 @@ def shared_devices(request: Request, node: Node) -> list[Device]:
     wanted = {CONTROL: "every GPU container"}
     if request.wants_compute:
         wanted |= dict.fromkeys(UVM, "CUDA's unified memory")
-    if "display" in request.capabilities:
-        wanted[MODESET] = "the display capability"
+    if request.wants_graphics:
+        wanted[MODESET] = "Vulkan and EGL present through it"
     return [
         Device(node.devices.nodes[path], why) for path, why in wanted.items() if path in node.devices.nodes
     ]

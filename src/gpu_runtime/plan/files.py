@@ -38,6 +38,8 @@ def select_files(request: Request, node: Node) -> dict[DriverFile, str]:
             why = f"the feature {file.feature}" if is_wanted else None
         else:
             why = _reason_for(file.capabilities, request)
+        if _word_size(file) == 32 and "compat32" not in request.capabilities:
+            continue
         if why and not request.leaves_out(file.path):
             chosen[file] = why
     return chosen
@@ -68,6 +70,11 @@ def select_libraries(request: Request, node: Node, files: dict[DriverFile, str])
 def _named_stem(file: DriverFile) -> str:
     """Gives the stem of the library that a loader's configuration, such as a Vulkan ICD file, names."""
     return contents.stem(os.path.basename(file.library))
+
+
+def _word_size(file: DriverFile) -> int:
+    """Gives the word size of the library that a loader's configuration names."""
+    return contents.VULKAN_MANIFESTS.get(file.path, 64)
 
 
 def library_dirs(directory: str, libraries: dict[Library, str]) -> list[str]:
@@ -106,16 +113,24 @@ def library_links(
     for library in libraries:
         usual = image.library_dir if library.bits == 64 else image.library32_dir
         base, stem = directory + _SUBDIRS[library.bits], contents.stem(library.name)
-        for name in dict.fromkeys([library.name, library.soname, *library.aliases]):
-            links.append(Link(f"{usual}/{name}", f"{base}/{name}", f"the usual path of {library.name}"))
+        links += links_in(usual, directory, library, f"the usual path of {library.name}")
         target = f"{base}/{library.soname}"
         plug_in, capabilities = contents.PLUG_INS.get(stem, ("", ()))
         if request.capabilities.intersection(capabilities):
             links.append(Link(f"{usual}/{plug_in}", target, f"where {library.name} is sought as a plug-in"))
         for file in files:
-            if library.bits == 64 and file.library.startswith("/") and _named_stem(file) == stem:
-                links.append(Link(file.library, target, f"named by {file.path}"))
+            if file.library.startswith("/") and (_word_size(file), _named_stem(file)) == (library.bits, stem):
+                # A host's place for 32-bit libraries can be the image's for 64-bit ones.
+                place = image.real_path(os.path.dirname(file.library))
+                if library.bits == 64 or place != image.real_path(image.library_dir):
+                    links.append(Link(file.library, target, f"named by {file.path}"))
     return links
+
+
+def links_in(place: str, directory: str, library: Library, reason: str) -> list[Link]:
+    """Gives a link in `place` for each name that a library has in the driver's `directory`."""
+    names = dict.fromkeys([library.name, library.soname, *library.aliases])
+    return [Link(f"{place}/{name}", f"{directory}{_SUBDIRS[library.bits]}/{name}", reason) for name in names]
 
 
 def place_files(
@@ -147,6 +162,8 @@ def _is_directory(file: DriverFile) -> bool:
 def _path_in(directory: str, file: DriverFile) -> str:
     """Gives the file's mount point in the driver directory."""
     subdir = {"program": "bin", "firmware": "firmware"}.get(file.kind)
+    if file.path.startswith(contents.WINE_DIR):
+        subdir = contents.WINE_SUBDIR
     return (
         f"{directory}/{subdir}/{os.path.basename(file.path)}" if subdir else f"{directory}/files{file.path}"
     )

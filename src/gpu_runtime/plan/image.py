@@ -62,6 +62,9 @@ class Image(NamedTuple):
     volumes: dict[str, Volume] = {}  # noqa: RUF012
     """The volumes, by their destinations with the image's links resolved."""
     env: dict[str, str] = {}  # noqa: RUF012
+    has_nix_store: bool = False
+    vulkan_manifests: tuple[tuple[str, str], ...] = ()
+    """The path and the library of each of its own that names NVIDIA's driver. They are sought only for graphics."""
 
     def real_path(self, path: str) -> str:
         """Resolves the links among the directories of `path`, as far as `real_dirs` knows them."""

@@ -28,6 +28,10 @@ def make_plan(
     driver_dir = files.plan_driver_dir(directory, libraries, driver_files)
     links, mounts = files.place_files(image, directory, driver_files, warnings)
     library_links = files.library_links(request, image, directory, libraries, driver_files)
+    if request.wants_graphics:
+        from gpu_runtime.plan.vulkan import fit_manifests
+
+        links = fit_manifests(links, image, driver_files, libraries, warnings)
 
     # The loader searches our directory first, unless the image has a newer libcuda that can work here.
     search_dirs = files.library_dirs(directory, libraries)
@@ -36,8 +40,13 @@ def make_plan(
         search_dirs.insert(0, COMPAT_DIR)
         for name, target in compat.missing_links:
             library_links.append(Link(f"{COMPAT_DIR}/{name}", target, "CUDA's forward compatibility"))
-    links += [link for link in library_links if not image.obstacle(link.path)]
     cached_dirs, texts, env = plan_loader(image, directory, search_dirs, warnings)
+    if image.has_nix_store and libraries:
+        from gpu_runtime.plan.nix import nix_links, nix_variable
+
+        library_links += nix_links(directory, libraries)
+        env = env or [nix_variable(image, search_dirs)]
+    links += [link for link in library_links if not image.obstacle(link.path)]
 
     if any(file.kind == "program" for file in driver_files) and (obstacle := image.obstacle("/usr/bin")):
         path = f"{image.env.get('PATH', _DEFAULT_PATH)}:{directory}/bin"

@@ -36,10 +36,15 @@ def node_names(plan):
         ("0", "", {}, "nvidia3 nvidiactl nvidia-uvm nvidia-uvm-tools"),
         ("0", "video", {}, "nvidia3 nvidiactl nvidia-uvm nvidia-uvm-tools"),
         ("none", "utility", {}, "nvidiactl"),
-        ("0", "graphics", {}, f"nvidia3 {DRM} nvidiactl"),
+        ("0", "graphics", {}, f"nvidia3 {DRM} nvidiactl nvidia-modeset"),
         ("0", "display", {}, f"nvidia3 {DRM} nvidiactl nvidia-modeset"),
         ("1:1", "utility", {}, "nvidia1 nvidia-cap91 nvidia-cap92 nvidiactl"),
-        ("1:0,1:1", "graphics", {}, "nvidia1 nvidia-cap21 nvidia-cap22 nvidia-cap91 nvidia-cap92 nvidiactl"),
+        (
+            "1:0,1:1",
+            "graphics",
+            {},
+            "nvidia1 nvidia-cap21 nvidia-cap22 nvidia-cap91 nvidia-cap92 nvidiactl nvidia-modeset",
+        ),
         ("1", "utility", {}, "nvidia1 nvidiactl"),
         ("0", "utility", {"GDRCOPY": "enabled"}, "nvidia3 nvidiactl gdrdrv"),
         ("0", "utility", {"IMEX_CHANNELS": "0"}, "nvidia3 nvidiactl channel0"),
@@ -143,7 +148,7 @@ def test_graphics_brings_a_group_and_a_profile_of_the_granted_gpus():
 
 def test_no_alias_is_made_inside_the_hosts_own_dri_directory():
     plan = plan_for("0", "graphics", image=with_volume("/dev/dri", source="/dev/dri"))
-    assert node_names(plan) == "nvidia3 renderD128 nvidiactl"
+    assert node_names(plan) == "nvidia3 renderD128 nvidiactl nvidia-modeset"
 
 
 def test_the_proc_view_has_only_what_was_granted():

@@ -7,6 +7,7 @@ COMPUTE = ("compute", "video")
 VIDEO = ("video",)
 GRAPHICS = ("graphics", "display")
 DISPLAY = ("display",)
+NGX = ("ngx",)
 
 _LIBRARIES = (
     (UTILITY, "libnvidia-ml libnvidia-cfg libnvidia-nscq libnvidia-sandboxutils"),
@@ -25,7 +26,7 @@ _LIBRARIES = (
         "libnvidia-egl-wayland libnvidia-egl-wayland2 libnvidia-egl-xcb libnvidia-egl-xlib",
     ),
     (DISPLAY, "libnvidia-gtk2 libnvidia-gtk3 libnvidia-wayland-client"),
-    (("ngx",), "libnvidia-ngx"),
+    (NGX, "libnvidia-ngx"),
 )
 # By the file name's part before ".so". One that is not here, with the driver's version, goes to every container.
 LIBRARIES = {stem: capabilities for capabilities, stems in _LIBRARIES for stem in stems.split()}
@@ -58,6 +59,13 @@ PLUG_INS = {
     "libvdpau_nvidia": ("vdpau/libvdpau_nvidia.so.1", VIDEO),
 }
 
+# By word size: where NixOS keeps the driver (nixpkgs, addDriverRunpath).
+NIX_DIRS = {64: "/run/opengl-driver/lib", 32: "/run/opengl-driver-32/lib"}
+
+# Proton seeks NGX's DLLs here, below the real directory of libGLX_nvidia (`find_nvidia_wine_dll_dir` in `proton`).
+WINE_SUBDIR = "nvidia/wine"
+WINE_DIR = f"/usr/lib/{WINE_SUBDIR}"
+
 LIBRARY_DIRS = (
     f"/usr/lib/{TRIPLET}",
     f"/usr/lib/{TRIPLET}/nvidia/current",
@@ -69,7 +77,7 @@ LIBRARY_DIRS = (
     "/lib",
     "/",
     "/usr/lib64/nvidia",
-    "/run/opengl-driver/lib",  # NixOS
+    NIX_DIRS[64],
     "/home/kubernetes/bin/nvidia/lib64",  # GKE
     "/var/lib/nvidia/lib64",  # Container-Optimized OS
     "/usr/local/nvidia/lib64",
@@ -78,7 +86,7 @@ LIBRARY_DIRS = (
     f"/usr/lib/{TRIPLET_32}/nvidia/current",
     "/usr/lib32",
     "/lib32",
-    "/run/opengl-driver-32/lib",
+    NIX_DIRS[32],
 )
 # Ubuntu's old packages: the name ends in the driver's major version.
 BRANCH_DIRS = ("/usr/lib/nvidia-", "/usr/lib32/nvidia-")
@@ -124,13 +132,12 @@ DATA_DIRS = (
     "/usr/share",
     "/run/opengl-driver/share",
     "/run/opengl-driver/etc",
+    "/run/opengl-driver-32/share",
     "/",
 )
 # Path below one of DATA_DIRS -> (the container's directory for it, capabilities).
 DATA_FILES = {
     "OpenCL/vendors/nvidia.icd": ("/etc", COMPUTE + GRAPHICS),
-    "vulkan/icd.d/nvidia_icd.json": ("/etc", GRAPHICS),
-    f"vulkan/icd.d/nvidia_icd.{ARCH}.json": ("/etc", GRAPHICS),
     "vulkan/icd.d/nvidia_layers.json": ("/etc", GRAPHICS),
     "vulkan/implicit_layer.d/nvidia_layers.json": ("/etc", GRAPHICS),
     "glvnd/egl_vendor.d/10_nvidia.json": ("/usr/share", GRAPHICS),
@@ -143,6 +150,17 @@ DATA_FILES = {
     "X11/xorg.conf.d/10-nvidia.conf": ("/usr/share", GRAPHICS),
     "X11/xorg.conf.d/nvidia-drm-outputclass.conf": ("/usr/share", GRAPHICS),
 }
+
+# Vulkan's loader reads every manifest in this directory, below each of these (Vulkan-Loader,
+# docs/LoaderDriverInterface.md).
+VULKAN_DIR = "vulkan/icd.d"
+VULKAN_BASES = ("/etc/xdg", "/etc", "/usr/local/share", "/usr/share")
+VULKAN_LIBRARIES = ("libGLX_nvidia", "libEGL_nvidia")
+VULKAN_MANIFEST = f"/etc/{VULKAN_DIR}/nvidia_icd.json"
+VULKAN_MANIFEST_64 = f"/etc/{VULKAN_DIR}/nvidia_icd.{ARCH}.json"
+VULKAN_MANIFEST_32 = f"/etc/{VULKAN_DIR}/nvidia_icd.{'armv7l' if ARCH == 'aarch64' else 'i686'}.json"
+# The paths that the host's manifests can have in a container, and the word size that brings each.
+VULKAN_MANIFESTS = {VULKAN_MANIFEST: 64, VULKAN_MANIFEST_64: 64, VULKAN_MANIFEST_32: 32}
 
 # {lib} is the driver's library directory. The modules keep the host's path, which the Xorg files above name.
 XORG_DIRS = (

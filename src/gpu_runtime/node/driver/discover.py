@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 
-from gpu_runtime.base import fastjson, limits
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.confined import Root
+from gpu_runtime.linux.elf import read_elf_in
 from gpu_runtime.linux.files import read_text, under
 from gpu_runtime.node.driver import contents
 from gpu_runtime.node.driver.libraries import find_libraries
+from gpu_runtime.node.driver.manifests import named_library, vulkan_manifests
 from gpu_runtime.node.driver.search import Search
 from gpu_runtime.node.model import Driver, DriverFile, Library
 
@@ -41,6 +42,7 @@ def discover_driver(settings: Settings, version: str) -> tuple[Driver, dict[str,
             *_programs(search, prefixes),
             *_firmware(search, prefixes, settings.host_root, version),
             *_data_files(search, prefixes, libraries),
+            *_wine_files(search, library_dir),
             *_xorg_modules(search, library_dir, version),
         ]
         return Driver(version, tuple(libraries), tuple(found)), search.stamps
@@ -78,12 +80,12 @@ def _data_files(search: Search, prefixes: list[str], libraries: list[Library]) -
     beside = [under(prefix, name) for prefix in prefixes for name in ("/share", "/etc", "/.")]
     directories = _existing(search, [*contents.DATA_DIRS, *map(os.path.normpath, beside)])
     stems = {contents.stem(library.name) for library in libraries if library.bits == 64}
-    found = []
+    found = _vulkan_files(search, directories, stems)
     for name, (target, capabilities) in contents.DATA_FILES.items():
         real = search.first_file(directories, name)
         if real is None:
             continue
-        library = _named_library(search, real) if name.endswith((".json", ".icd")) else ""
+        library = named_library(search.root, real) if name.endswith((".json", ".icd")) else ""
         # A loader that is pointed at a missing library can fail for every vendor.
         if not library or contents.stem(os.path.basename(library)) in stems:
             found.append(
@@ -92,17 +94,36 @@ def _data_files(search: Search, prefixes: list[str], libraries: list[Library]) -
     return found
 
 
-def _named_library(search: Search, real: str) -> str:
-    """Gives the library that an OpenCL, Vulkan or EGL loader's file names, if it can be told."""
-    try:
-        data = search.root.read(real, limits.CONFIG_BYTES)
-        if real.endswith(".icd"):
-            return os.fsdecode(data).strip()
-        document = fastjson.loads(data)
-        entry = document.get("ICD") or document.get("layer") or document["layers"][0]
-        return str(entry["library_path"])
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return ""
+def _vulkan_files(search: Search, directories: list[str], stems: set[str]) -> list[DriverFile]:
+    """Chooses one manifest that serves both word sizes, or else one for each."""
+    for directory in directories:
+        search.watch(os.path.join(directory, contents.VULKAN_DIR))
+    by_size: dict[int, DriverFile] = {}
+    for path, library in vulkan_manifests(search.root, directories).items():
+        real = search.file(path)
+        if real is None or contents.stem(os.path.basename(library)) not in stems:
+            continue
+        elf = read_elf_in(search.root, library) if library.startswith("/") else None
+        inside = f"/etc/{contents.VULKAN_DIR}/{os.path.basename(path)}"
+        bits = elf.bits if elf else contents.VULKAN_MANIFESTS.get(inside, 64) if "/" in library else 64
+        if contents.VULKAN_MANIFESTS.get(inside) != bits:
+            inside = contents.VULKAN_MANIFEST if bits == 64 else contents.VULKAN_MANIFEST_32
+        file = DriverFile("data", search.host_path(real), inside, contents.GRAPHICS, library)
+        if "/" not in library:
+            return [file]
+        by_size.setdefault(bits, file)
+    return list(by_size.values())
+
+
+def _wine_files(search: Search, library_dir: str) -> list[DriverFile]:
+    """Finds the DLLs that give DLSS to Windows programs."""
+    found: dict[str, DriverFile] = {}
+    for directory in _existing(search, [os.path.join(library_dir, contents.WINE_SUBDIR), contents.WINE_DIR]):
+        for name in search.root.names(directory):
+            if name.endswith(".dll") and (real := search.file(f"{directory}/{name}")):
+                path = f"{contents.WINE_DIR}/{name}"
+                found.setdefault(name, DriverFile("data", search.host_path(real), path, contents.NGX))
+    return list(found.values())
 
 
 def _xorg_modules(search: Search, library_dir: str, version: str) -> list[DriverFile]:
