@@ -70,6 +70,14 @@ def fd_path(fd: int) -> str:
     return f"/proc/self/fd/{fd}"
 
 
+def access_error(path: str, mode: int) -> int:
+    """Gives the errno of access(2), which `os.access` does not tell, or 0 if access is allowed."""
+    try:
+        return _call("access", path, os.fsencode(path), mode)
+    except OSError as error:
+        return error.errno or 0
+
+
 def unshare(flags: int) -> None:
     _call("unshare", "unshare", flags)
 

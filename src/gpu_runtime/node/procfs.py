@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from gpu_runtime.base.versions import is_number, parse_version
-from gpu_runtime.linux.files import link_target, list_names, read_text, under
+from gpu_runtime.linux.files import link_target, list_names, read_text, stamp, under
 from gpu_runtime.node.model import ProcfsGpu
 
 PROC_DIR = "/proc/driver/nvidia"
@@ -73,8 +73,13 @@ def bus_ids(host_root: str) -> list[str]:
 
 
 def information(host_root: str, bus_id: str) -> ProcfsGpu:
-    """Reads one GPU's `information` file, which wakes the GPU."""
+    """Reads one GPU's `information` file, which wakes the GPU and takes the driver's lock."""
     return parse_information(_read(host_root, f"{PROC_DIR}/gpus/{bus_id}/information"), bus_id)
+
+
+def information_stamp(host_root: str, bus_id: str) -> object:
+    """Gives a value that changes when the driver makes that file anew. It does not call the driver."""
+    return stamp(under(host_root, f"{PROC_DIR}/gpus/{bus_id}/information"))
 
 
 def list_gpus(host_root: str) -> list[ProcfsGpu]:

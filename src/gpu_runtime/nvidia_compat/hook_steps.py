@@ -13,6 +13,7 @@ import re
 from gpu_runtime.base import flags
 from gpu_runtime.base.flags import Flag
 from gpu_runtime.config.load import settings_or_defaults
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.container import live
 from gpu_runtime.container.compat import find_compat_library
 from gpu_runtime.container.inspect import inspect_image
@@ -21,6 +22,7 @@ from gpu_runtime.linux import files
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.syscalls import fd_path
 from gpu_runtime.node import procfs
+from gpu_runtime.node.cache import identify_gpus
 from gpu_runtime.node.model import is_consumer_model
 from gpu_runtime.nvidia_compat import Values, bad_value, cannot_honour
 from gpu_runtime.plan.image import COMPAT_DIR, EGL_PROFILE
@@ -36,6 +38,13 @@ def _minors(root: Root) -> list[int]:
     """Gives the minors of the GPUs that the engine granted, from the names of the container's nodes."""
     endings = (name.removeprefix("nvidia") for name in root.names("/dev") if name.startswith("nvidia"))
     return [int(ending) for ending in endings if ending.isdecimal()]
+
+
+def _has_consumer_gpu(root: Root, settings: Settings) -> bool:
+    """Tells by the models' names, because a hook should not start NVML, and procfs has no brand."""
+    minors = _minors(root)
+    gpus = identify_gpus(settings, procfs.bus_ids(settings.host_root))
+    return any(is_consumer_model(gpu.model) for gpu in gpus if gpu.minor in minors)
 
 
 def create_links(root: Root, values: Values, config: str) -> None:
@@ -63,10 +72,7 @@ def enable_compat(root: Root, values: Values, config: str) -> None:
         return
     settings = settings_or_defaults(config)
     compat = find_compat_library(root) if settings.cuda_compat else None
-    # A hook should not start NVML, and procfs has no brand, so the model's name has to tell.
-    minors = _minors(root)
-    models = [gpu.model for gpu in procfs.list_gpus(settings.host_root) if gpu.minor in minors]
-    if compat and compat_wins(compat, driver_version, on_consumer_gpu=any(map(is_consumer_model, models))):
+    if compat and compat_wins(compat, driver_version, on_consumer_gpu=_has_consumer_gpu(root, settings)):
         with root.directory(COMPAT_DIR) as directory:
             # A volume is not ours to change, and without their links its libraries would not load.
             if not (compat.missing_links and root.is_guarded_volume(directory.fd)):

@@ -146,6 +146,7 @@ class Package:
             DRIVER_VERSION=(self._version + version_suffix).encode(),
             CUDA_VERSION=b"%d" % (major * 1000 + minor * 10),
             STATE_PATH=os.fsencode(self._state.root / NVML_STATE_FILE),
+            DEV_ROOT=os.fsencode(self._state.driver_root),
             INIT_COUNT_PATH=os.fsencode(self._state.root / INIT_COUNT_FILE),
         )
         return File(image, 0o755)

@@ -11,6 +11,7 @@ from gpu_runtime.node import procfs
 from gpu_runtime.node.model import Driver, Gpu, GpuReport, MigDevice, ProcfsGpu, gpu_path
 from gpu_runtime.node.nvml import client
 from gpu_runtime.node.nvml.client import Answers, Failure
+from gpu_runtime.node.view import caller_view, narrow
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,8 +23,9 @@ _UNIDENTIFIED = ProcfsGpu(bus_id="unknown", model="Unknown", uuid=None, minor=No
 
 
 def describe_all(settings: Settings, driver: Driver) -> GpuReport:
-    """Describes every GPU. One that has failed keeps its index, and is named from procfs."""
-    listed = procfs.list_gpus(settings.host_root)
+    """Describes every GPU that the caller may open. One that has failed keeps its index, and is named from procfs."""
+    view = caller_view(settings)
+    listed = [gpu for gpu in procfs.list_gpus(settings.host_root) if gpu.minor not in view.denied]
     answers = _ask(settings, driver, None)
     rows = match_with_procfs(list(answers.by_gpu.values()), listed, settings.dev_root)
     gpus = tuple(
@@ -31,7 +33,7 @@ def describe_all(settings: Settings, driver: Driver) -> GpuReport:
         for index, (answer, known) in enumerate(rows)
     )
     not_asked = frozenset(index for index, (answer, _) in enumerate(rows) if _was_not_asked(answer))
-    return GpuReport(answers.cuda_version, gpus, not_asked)
+    return narrow(GpuReport(answers.cuda_version, gpus, not_asked), view, settings)
 
 
 def describe_again(settings: Settings, driver: Driver, gpus: Sequence[Gpu]) -> GpuReport:

@@ -14,6 +14,7 @@ from gpu_runtime.node.cache import GpuCache, load_driver
 from gpu_runtime.node.devices import read_devices
 from gpu_runtime.node.driver import contents
 from gpu_runtime.node.model import DriverFile, Node
+from gpu_runtime.node.view import caller_view
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,8 +28,15 @@ def is_present(settings: Settings) -> bool:
 def build_node(settings: Settings, scope: Scope, warnings: list[str], change_host: bool, fresh: bool) -> Node:
     version = procfs.driver_version(settings.host_root) or _load_driver_module(settings, change_host)
     driver = load_driver(settings, version)
-    gpu_cache = GpuCache(settings, driver, scope.names)
+    view = caller_view(settings)
+    gpu_cache = GpuCache(settings, driver, scope.names, view)
     report = gpu_cache.refresh() if fresh else gpu_cache.get(mig=scope.mig)
+    if not report.gpus and view.is_confined:
+        raise Refusal(
+            "the device cgroup of this process allows it none of the node's GPUs",
+            cure="Give the job a GPU, as with Slurm's --gpus or systemd's DeviceAllow.",
+            code="node.no-gpu-allowed",
+        )
     if not report.gpus:
         raise Refusal(
             f"the NVIDIA driver {version} is loaded, but NVML finds no GPU",

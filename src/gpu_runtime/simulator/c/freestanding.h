@@ -5,6 +5,7 @@
 #include <stddef.h>
 
 enum { O_RDONLY = 0, O_WRONLY = 1, O_APPEND = 02000, O_CLOEXEC = 02000000, AT_FDCWD = -100, LOCK_SH = 1 };
+enum { R_OK = 4 };
 enum { EPERM = 1, EINTR = 4, ENXIO = 6, EACCES = 13 };
 
 #if defined(__x86_64__)
@@ -15,7 +16,8 @@ enum {
     SYS_NANOSLEEP = 35,
     SYS_FLOCK = 73,
     SYS_EXIT = 231,
-    SYS_OPENAT = 257
+    SYS_OPENAT = 257,
+    SYS_FACCESSAT = 269
 };
 
 static inline long system_call(long number, long a, long b, long c, long d)
@@ -33,7 +35,8 @@ enum {
     SYS_NANOSLEEP = 101,
     SYS_FLOCK = 32,
     SYS_EXIT = 94,
-    SYS_OPENAT = 56
+    SYS_OPENAT = 56,
+    SYS_FACCESSAT = 48
 };
 
 static inline long system_call(long number, long a, long b, long c, long d)

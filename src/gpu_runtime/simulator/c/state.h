@@ -55,6 +55,7 @@ struct state_file {
 
 static char host_state_path[4096] = "@STATE_PATH@";
 static char init_count_path[4096] = "@INIT_COUNT_PATH@";
+static char host_dev_root[4096] = "@DEV_ROOT@";
 static char firmware_path[96];
 static bool in_container;
 
@@ -113,11 +114,20 @@ static long node_error(const char *path)
     return fd >= 0 ? 0 : -fd;
 }
 
+/* On the host only the device cgroup hides a device, as from a Slurm job (NVIDIA/enroot#207, and
+ * NVIDIA/nvidia-docker#1227). A missing node does not, since the real library makes it. */
+static bool host_cgroup_denies(const char *path)
+{
+    char host_path[sizeof host_dev_root + 64];
+    append(append(host_path, host_dev_root), path);
+    return system_call(SYS_FACCESSAT, AT_FDCWD, (long)host_path, R_OK, 0) == -EPERM;
+}
+
 static bool may_open(const char *prefix, unsigned minor)
 {
     char path[64];
     append_number(append(path, prefix), minor, 10, 1);
-    return !in_container || node_error(path) == ENXIO;
+    return in_container ? node_error(path) == ENXIO : !host_cgroup_denies(path);
 }
 
 static bool gpu_is_visible(const struct gpu *gpu)
