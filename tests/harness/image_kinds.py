@@ -16,11 +16,13 @@ COMPAT_DIRECTORY = "/usr/local/cuda/compat"
 
 _PROBE = Path(__file__).with_name("probe.c")
 _MUSL_LOADER = Path(f"/lib/ld-musl-{platform.machine()}.so.1")
+# As `readelf -x .note.cuda.fwd_compatibility` shows it in NVIDIA's libcuda.so.595.45.04: the type is 0, and
+# the body is compact JSON whose size counts its NUL.
 _NOTE = """
 __attribute__((section(".note.cuda.fwd_compatibility"), aligned(4), used)) static const struct {
     unsigned name_size, body_size, type;
-    char name[20], body[200];
-} note = {19, 200, 1, "NVIDIA Corporation", %s};
+    char name[20], body[%(size)d];
+} note = {19, %(size)d, 0, "NVIDIA Corporation", %(body)s};
 """
 
 
@@ -96,10 +98,14 @@ def add_driver_library(root, path, soname, version, extra_source=""):
     return library
 
 
-def add_compat_library(root, version, branches=None):
-    """CUDA's forward-compatibility libcuda. With `branches`, its note names the modules that it works with."""
-    body = json.dumps({"Format": 1, "CUDA Version": "13.0", "Driver": branches, "Device": [1, 2]})
-    note = "" if branches is None else _NOTE % json.dumps(body)
+def add_compat_library(root, version, branches=None, body=None):
+    """CUDA's forward-compatibility libcuda. With `branches`, its note names the modules that it works with.
+
+    `body` is a note's whole text, in place of that.
+    """
+    fields = {"format": 1, "CUDA version": "13.0", "driver": branches, "device": [1, 2, *range(7, 15)]}
+    body = body or (branches is not None and json.dumps(fields, separators=(",", ":")))
+    note = _NOTE % {"size": len(body) + 1, "body": json.dumps(body)} if body else ""
     add_driver_library(root, f"{COMPAT_DIRECTORY}/libcuda.so.{version}", "libcuda.so.1", version, note)
     return root
 

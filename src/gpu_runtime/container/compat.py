@@ -48,11 +48,18 @@ def _is_versioned_file(root: Root, name: str) -> bool:
 
 
 def _branches(elf: Elf) -> tuple[int, ...] | None:
-    """Reads the driver branches that the library works with from its ELF note, which older ones lack."""
+    """Reads the driver branches that the library works with from its ELF note, which older ones lack.
+
+    The note of libcuda.so.595.45.04 is `{"format":1,"CUDA version":"13.2","driver":[535,570,...],"device":[...]}`.
+    NVIDIA's toolkit decodes it with Go, which ignores the case of keys. A note with no list supports no branch.
+    """
     for note in elf.notes:
         if note.owner == b"NVIDIA Corporation":
             try:
-                return tuple(map(int, fastjson.loads(note.body.rstrip(b"\0"))["Driver"]))
-            except (ValueError, LookupError, TypeError, OverflowError):
+                fields = {
+                    key.lower(): value for key, value in fastjson.loads(note.body.rstrip(b"\0")).items()
+                }
+                return tuple(map(int, fields.get("driver") or ()))
+            except (ValueError, AttributeError, TypeError, OverflowError):
                 continue
     return None
