@@ -11,7 +11,7 @@ from gpu_runtime.node.model import BRANDS, Accelerator, Gpu, Node
 
 _STANDARD = "resource.kubernetes.io/"
 _LONGEST_VALUE = 64
-# By NVML's number.
+# By NVML's number, as go-nvlib's GetArchitectureAsString spells them.
 _ARCHITECTURES = {
     2: "Kepler",
     3: "Maxwell",
@@ -22,6 +22,7 @@ _ARCHITECTURES = {
     8: "Ada Lovelace",
     9: "Hopper",
     10: "Blackwell",
+    13: "Rubin",
 }
 
 
@@ -54,7 +55,9 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
     if gpu.numa_node is not None:
         attributes[f"{_STANDARD}numaNode"] = {"int": gpu.numa_node}
     if not gpu.mig_enabled:
-        return [_device(Accelerator(gpu), f"gpu-{gpu.minor}", attributes, {"memory": gpu.memory})]
+        # A GPU that shares the system's memory, as GB10 does, has no figure. NVIDIA's driver leaves it out too.
+        capacity = {"memory": gpu.memory} if gpu.memory else {}
+        return [_device(Accelerator(gpu), f"gpu-{gpu.minor}", attributes, capacity)]
 
     devices = []
     sharers = Counter((mig.gpu_instance, mig.profile) for mig in gpu.mig_devices)
@@ -82,8 +85,10 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
 def _device(
     accelerator: Accelerator, name: str, attributes: dict[str, Any], capacity: dict[str, int]
 ) -> SliceDevice:
-    amounts = {key: {"value": _quantity(value)} for key, value in capacity.items()}
-    return SliceDevice(accelerator, {"name": name, "attributes": attributes, "capacity": amounts})
+    entry: dict[str, Any] = {"name": name, "attributes": attributes}
+    if capacity:
+        entry["capacity"] = {key: {"value": _quantity(value)} for key, value in capacity.items()}
+    return SliceDevice(accelerator, entry)
 
 
 def _string(text: str) -> dict[str, str]:
