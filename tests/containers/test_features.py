@@ -123,7 +123,11 @@ def test_a_mig_manager_reaches_every_instance_of_its_own_gpus_only(node, run_con
         str(errno.EPERM),
         "mknod: Operation not permitted",
     )
-    assert container.listdir("/proc/driver/nvidia/capabilities") == {"mig", f"gpu{node.gpus[1].minor}"}
+    assert container.listdir("/proc/driver/nvidia/capabilities") == {
+        "fabric-imex-mgmt",
+        "mig",
+        f"gpu{node.gpus[1].minor}",
+    }
 
 
 def test_a_mounted_imex_channel_beats_the_variable(install, runtime, run_container):
@@ -163,3 +167,9 @@ def test_an_operator_can_limit_imex_to_the_channels_that_exist(launcher, run_con
 
     assert run_container(env=made).exists("/dev/nvidia-caps-imex-channels/channel3")
     assert "create-imex-channels" in refuse(env=made | {"NVIDIA_IMEX_CHANNELS": "77"}).message
+
+
+def test_nvidia_imex_can_learn_the_minor_of_its_capability(run_container):
+    container = run_container(env=asking_for("0"))
+    assert "DeviceFileMinor: 4323\n" in container.read("/proc/driver/nvidia/capabilities/fabric-imex-mgmt")
+    assert not container.exists("/dev/nvidia-caps/nvidia-cap4323")

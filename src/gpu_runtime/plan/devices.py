@@ -142,7 +142,9 @@ def plan_groups(devices: tuple[Device, ...]) -> tuple[int, ...]:
 
 def plan_proc(request: Request, node: Node, accelerators: tuple[Accelerator, ...]) -> ProcView:
     """Chooses what the container sees of /proc/driver/nvidia: its own GPUs, and its own MIG instances."""
-    copies = ["params", "version", "registry"]
+    # nvidia-imex learns the minor of its node from fabric-imex-mgmt (nv-caps.c). The file grants nothing, and the
+    # node comes from the engine, in ways that a plan cannot see.
+    copies = ["params", "version", "registry", "capabilities/fabric-imex-mgmt"]
     binds = [f"gpus/{gpu.bus_id}" for gpu, _ in accelerators]
     if request.manages_mig:
         binds += [

@@ -23,12 +23,14 @@ class Library(NamedTuple):
         return self.file_name(driver_version) if self.abi is None else f"{self.name}.so.{self.abi}"
 
 
+# SONAMEs and `needs` are as `readelf -d` shows them in Debian's 535.261.03, with the later libnvidia-gpucomp. What a
+# library loads with dlopen, as libGLESv2_nvidia does libnvidia-eglcore, is not among its needs.
 LIBRARIES = {
     library.name: library
     for library in (
         Library("libEGL_nvidia", 0, ("libnvidia-glsi",)),
-        Library("libGLESv1_CM_nvidia", 1, ("libnvidia-eglcore",)),
-        Library("libGLESv2_nvidia", 2, ("libnvidia-eglcore",)),
+        Library("libGLESv1_CM_nvidia", 1),
+        Library("libGLESv2_nvidia", 2),
         Library("libGLX_nvidia", 0, ("libnvidia-glsi", "libnvidia-tls", "libnvidia-glcore")),
         Library("libcuda", 1, has_dev_link=True),
         Library("libcudadebugger", 1, has_32bit=False),
@@ -39,7 +41,7 @@ LIBRARIES = {
         Library("libnvidia-egl-wayland", 1, has_32bit=False, own_version="1.1.13"),
         Library("libnvidia-eglcore", needs=("libnvidia-glsi", "libnvidia-gpucomp")),
         Library("libnvidia-encode", 1, ("libnvcuvid",), has_dev_link=True),
-        Library("libnvidia-fbc", 1, ("libcuda",)),
+        Library("libnvidia-fbc", 1, has_dev_link=True),
         Library("libnvidia-glcore", needs=("libnvidia-tls", "libnvidia-gpucomp")),
         Library("libnvidia-glsi"),
         Library("libnvidia-glvkspirv"),
@@ -102,6 +104,10 @@ def data_files(vulkan_icd: str, locate: Callable[[str], str]) -> dict[str, str]:
                 "api_version": "1.3.277",
                 "implementation_version": "1",
                 "description": "Simulated Optimus layer",
+                "functions": {
+                    "vkGetInstanceProcAddr": "vk_optimusGetInstanceProcAddr",
+                    "vkGetDeviceProcAddr": "vk_optimusGetDeviceProcAddr",
+                },
                 "enable_environment": {"__NV_PRIME_RENDER_OFFLOAD": "1"},
                 "disable_environment": {"DISABLE_LAYER_NV_OPTIMUS_1": ""},
             }

@@ -27,6 +27,7 @@ class MigProfile(NamedTuple):
 _SEVENTHS = {start: 7 + start for start in range(7)}
 _QUARTERS = {0: 3, 2: 4, 4: 5, 6: 6}
 
+# The ids are those of `nvidia-smi mig -lgip` in NVIDIA/mig-parted#139, and the constants are nvml.h's.
 # For a GPU of 80 GB. No H100 has a gfx profile; one is here because such instances get DRM nodes.
 MIG_PROFILES = {
     "1g.10gb": MigProfile(0, 19, 1, 1, 9984, _SEVENTHS),
@@ -73,6 +74,8 @@ def _place(names: Sequence[str]) -> list[int]:
     for name in names:
         check_choice("MIG profile", name, MIG_PROFILES)
     profiles = [MIG_PROFILES[name] for name in names]
+    if sum(name.endswith("+me") for name in names) > 1:
+        raise SimulatorError("a GPU has the media engines for only one +me instance. Ask for one.")
     enough_compute = sum(profile.compute_slices for profile in profiles) <= COMPUTE_SLICES
     starts = _search(profiles, frozenset()) if enough_compute else None
     if starts is None:

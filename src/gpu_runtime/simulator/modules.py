@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from gpu_runtime.simulator import files
+from gpu_runtime.simulator import files, versions
 from gpu_runtime.simulator.compiler import compile_static_program
 from gpu_runtime.simulator.state import State
 
@@ -60,8 +60,8 @@ def module_file(state: State, module: str) -> Path:
 
 def install_modules(state: State) -> None:
     """Writes each module's file. It holds what modprobe adds: a line of /proc/modules, then those of /proc/devices."""
-    for module, names in MODULES.items():
-        lines = [_module_line(module), *(_device_line(state, name) for name in names)]
+    for module in MODULES:
+        lines = [_module_line(module), *_device_lines(state, module)]
         files.write_file(module_file(state, module), _text(lines))
 
 
@@ -73,8 +73,8 @@ def loaded_modules(root: Path) -> list[str]:
 
 def set_loaded_modules(state: State, modules: Collection[str]) -> None:
     """Rewrites /proc/devices and /proc/modules so that they show exactly these modules."""
-    names = ["drm", *(name for module in modules for name in MODULES[module])]
-    devices = sorted([*_OTHER_DEVICES, *(_device_line(state, name) for name in names)])
+    ours = (line for module in modules for line in _device_lines(state, module))
+    devices = sorted([*_OTHER_DEVICES, f"{state.majors['drm']:3} drm", *ours])
     contents = {
         "proc/devices": f"Character devices:\n{_text(devices)}{_BLOCK_DEVICES}",
         "proc/modules": _text([_module_line(module) for module in modules]),
@@ -89,8 +89,16 @@ def _module_line(module: str) -> str:
     return f"{module.replace('-', '_')} 1048576 0 - Live 0x0000000000000000 (POE)"
 
 
-def _device_line(state: State, name: str) -> str:
-    return f"{state.majors[name]:3} {name}"
+def _device_lines(state: State, module: str) -> list[str]:
+    """Gives a module's lines of /proc/devices, which differ between branches of the driver."""
+    majors = {name: state.majors[name] for name in MODULES[module]}
+    branch = versions.branch(state.driver_version)
+    if branch < versions.FIRST_WITH_IMEX:
+        majors.pop("nvidia-caps-imex-channels", None)
+    if branch < versions.FIRST_WITHOUT_FRONTEND:
+        majors = {name: major for name, major in majors.items() if major != state.majors["nvidia"]}
+        majors |= {"nvidia-frontend": state.majors["nvidia"]} if module == "nvidia" else {}
+    return [f"{major:3} {name}" for name, major in majors.items()]
 
 
 def _text(lines: list[str]) -> str:

@@ -128,13 +128,13 @@ class SimulatedNode:
             procfs.remove_driver(self.root)
             sysfs.remove_driver(state)
             device_nodes.remove_nodes(state, device_nodes.all_nodes(state))
+            state.driver_version = version or state.driver_version
             if new_majors:
                 state.majors = modules.choose_majors(avoid=state.majors.values())
                 modules.install_modules(state)
             state.driver_loaded = version is not None
             modules.set_loaded_modules(state, modules.MODULES if state.driver_loaded else ())
             if version is not None:
-                state.driver_version = version
                 procfs.add_driver(state)
                 sysfs.add_driver(state)
                 device_nodes.create_nodes(state, device_nodes.all_nodes(state))

@@ -1,12 +1,14 @@
-"""The driver's files below /proc/driver."""
+"""The driver's files below /proc/driver.
+
+Their formats are those of kernel-open/nvidia/nv-procfs.c and nv-caps.c in NVIDIA/open-gpu-kernel-modules.
+"""
 
 from functools import cache
 from pathlib import Path
 
-from gpu_runtime.simulator import files, mig
+from gpu_runtime.simulator import files, mig, versions
 from gpu_runtime.simulator.compiler import MACHINE
 from gpu_runtime.simulator.layouts import LAYOUTS
-from gpu_runtime.simulator.profiles import PROFILES
 from gpu_runtime.simulator.state import Gpu, State
 
 # The minor and mode of each capability that belongs to no instance.
@@ -15,6 +17,14 @@ INSTANCE_CAPABILITY_MODE = 0o444
 
 _DRIVER = "proc/driver/nvidia"
 _CAPS = "proc/driver/nvidia-caps"
+_POWER = """\
+Runtime D3 status:          Disabled by default
+Video Memory:               Active
+
+GPU Hardware Support:
+ Video Memory Self Refresh: Not Supported
+ Video Memory Off:          Not Supported
+"""
 
 
 def add_driver(state: State) -> None:
@@ -27,13 +37,19 @@ def add_driver(state: State) -> None:
     }
     for gpu in state.gpus:
         contents[f"gpus/{gpu.bus_id}/information"] = _information(gpu, state)
-        contents[f"gpus/{gpu.bus_id}/power"] = "Runtime D3 status:          Disabled by default\n"
+        contents[f"gpus/{gpu.bus_id}/power"] = _POWER
         contents[f"gpus/{gpu.bus_id}/registry"] = 'Binary: ""\n'
-        if PROFILES[state.profile].model_at(gpu.index).multiprocessors_per_mig_slice:
-            write_mig_capabilities(state.root, gpu)
+        # gpu_mgr.c registers this directory for every GPU, even one without MIG.
+        write_mig_capabilities(state.root, gpu)
+    gpu_slots = max(32, len(state.gpus))
+    files.write_file(state.root / _CAPS / "mig-minors", _mig_minors(gpu_slots))
+    files.write_file(state.root / _CAPS / "nvlink-minors", "fabric-mgmt 0\n")
+    if versions.branch(state.driver_version) >= versions.FIRST_WITH_IMEX:
+        minor = mig.cap_minor(gpu_slots, 0)  # the next after MIG's: 4323
+        contents["capabilities/fabric-imex-mgmt"] = _capability(minor, 0o400)
+        files.write_file(state.root / _CAPS / "sys-minors", f"fabric-imex-mgmt {minor}\n")
     for path, content in contents.items():
         files.write_file(state.root / _DRIVER / path, content)
-    files.write_file(state.root / _CAPS / "mig-minors", _mig_minors(max(32, len(state.gpus))))
 
 
 def remove_driver(root: Path) -> None:
@@ -75,8 +91,14 @@ def _params(state: State) -> str:
         "EnableGpuFirmware": 18,
         "ImexChannelCount": 2048,
         "RegistryDwords": '""',
+        "RegistryDwordsPerDevice": '""',
+        "RmMsg": '""',
+        "GpuBlacklist": '""',
+        "TemporaryFilePath": '""',
         "ExcludedGpus": '""',
     }
+    if versions.branch(state.driver_version) < versions.FIRST_WITH_IMEX:
+        del params["ImexChannelCount"]
     return "".join(f"{name}: {value}\n" for name, value in params.items())
 
 

@@ -1,4 +1,4 @@
-"""How the NVML child finds a GPU and subscribes to it: one GPU's fault must not become another's."""
+"""How the NVML child finds a GPU, names its MIG devices and subscribes to its events."""
 
 import itertools
 
@@ -23,6 +23,16 @@ def nvmlDeviceRegisterEvents(handle, *_):
 def nvmlEventSetWait_v2(*_):
     waiting.append(True)
     behave("hang")
+"""
+ONE_MIG_DEVICE = """
+nvmlDeviceGetMigMode = lambda handle: (1, 1)
+nvmlDeviceGetMaxMigDeviceCount = nvmlDeviceGetGpuInstanceId = nvmlDeviceGetComputeInstanceId = lambda handle: 1
+nvmlDeviceGetMigDeviceHandleByIndex = lambda parent, index: f"NVIDIA H100 MIG {DEVICE}"
+nvmlDeviceGetGpuInstanceById = lambda parent, number: behave(INSTANCE)
+nvmlGpuInstanceGetInfo = lambda instance: SimpleNamespace(profileId=21)
+nvmlDeviceGetGpuInstanceProfileInfo = lambda parent, constant: (
+    SimpleNamespace(id=21, name=INSTANCE) if constant == 7 else unsupported()
+)
 """
 
 
@@ -66,6 +76,29 @@ def test_another_gpu_at_the_bus_id_is_not_taken_for_the_one_sought(node):
     sought = [second._replace(bus_id=first.bus_id), first._replace(uuid="GPU-gone")]
     answers = client.ask_about_each("describe", libraries_of(node), sought, 60)
     assert {uuid: answer["minor"] for uuid, answer in answers.items()} == {second.uuid: second.minor}
+
+
+def test_a_mig_profile_has_the_suffix_of_its_gpu_instance(node):
+    profiles = ["1g.10gb+me", "1g.10gb", "1g.20gb+gfx", "1g.20gb"]
+    node.set_mig(0, profiles)
+    [answer] = client.ask_about_each("describe", libraries_of(node), gpus_of(node)[:1], 60).values()
+    assert [mig["profile"] for mig in answer["mig_devices"]] == profiles
+
+
+@pytest.mark.parametrize(
+    ("device", "instance", "expected"),
+    [
+        ("1c.2g.20gb", "MIG 2g.20gb+me", "1c.2g.20gb+me"),
+        ("1g.24gb+me", "MIG 1g.24gb+me.all", "1g.24gb+me.all"),
+        ("1g.24gb", "MIG 1g.24gb-me", "1g.24gb-me"),
+        ("1g.10gb+me", "error4", "1g.10gb+me"),  # the caller may not ask about the instance
+        ("1g.10gb", "error13", "1g.10gb"),  # the driver is too old to name it
+    ],
+)
+def test_the_size_is_the_devices_and_the_suffix_the_instances(nvml, device, instance, expected):
+    nvml("a", also=f"DEVICE, INSTANCE = {device!r}, {instance!r}\n{ONE_MIG_DEVICE}")
+    [mig] = client.ask("describe", ["libc.so.6"], None, 60, 1).by_gpu[0]["mig_devices"]
+    assert mig["profile"] == expected
 
 
 def test_no_gpu_is_added_to_an_event_set_that_is_being_waited_on(nvml):

@@ -155,6 +155,7 @@ def test_the_proc_view_has_only_what_was_granted():
     view = plan_for("1:1").proc
     assert view.binds == (f"gpus/{SPLIT.bus_id}",)
     assert [name for name in view.copies if "/" in name] == [
+        "capabilities/fabric-imex-mgmt",
         "capabilities/gpu1/mig/gi9/access",
         "capabilities/gpu1/mig/gi9/ci0/access",
     ]

@@ -90,6 +90,7 @@ def test_repartitioning_replaces_the_capabilities(build):
         ("h100-mig", 4, [], "GPUs 0-3"),
         ("h100-mig", 0, ["5g.50gb"], "Choose from"),
         ("h100-mig", 0, ["3g.40gb", "3g.40gb", "1g.10gb"], "do not fit"),
+        ("h100-mig", 0, ["1g.10gb+me", "1g.10gb+me"], "only one"),
     ],
 )
 def test_an_impossible_partition_changes_nothing(build, profile, gpu, instances, message):
@@ -98,6 +99,25 @@ def test_an_impossible_partition_changes_nothing(build, profile, gpu, instances,
     with pytest.raises(SimulatorError, match=message):
         node.set_mig(gpu, instances)
     assert node.gpus == before
+
+
+@pytest.mark.parametrize(
+    ("version", "names", "has_imex"),
+    [
+        ("535.183.01", {"nvidia-frontend"}, False),
+        ("545.29.06", {"nvidia", "nvidiactl", "nvidia-modeset"}, False),
+        ("550.163.01", {"nvidia", "nvidiactl", "nvidia-modeset", "nvidia-caps-imex-channels"}, True),
+    ],
+)
+def test_each_branch_registers_what_its_source_does(build, version, names, has_imex):
+    node = build()
+    node.load_driver(version)
+    always = {"nvidia-caps", "nvidia-nvlink", "nvidia-uvm"}
+    assert {name for name in character_devices(node) if "nvidia" in name} == names | always
+    capabilities = node.root / "proc/driver/nvidia/capabilities"
+    assert (capabilities / "gpu0/mig").is_dir()
+    imex = [path.read_text().split()[1] for path in capabilities.glob("fabric-imex-mgmt")]
+    assert imex == ["4323"] * has_imex
 
 
 def test_an_unloaded_driver_leaves_only_the_pci_devices(build):

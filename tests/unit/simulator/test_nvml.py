@@ -143,6 +143,30 @@ def test_a_search_by_uuid_fails_if_any_gpu_is_lost(build, ask_nvml):
     assert ask_nvml(build(gpu_count=2), code) == [pynvml.NVML_ERROR_GPU_IS_LOST, None]
 
 
+def test_the_corners_of_nvml_h(build, ask_nvml):
+    code = """
+        nvmlInit()
+        report([nvmlDeviceGetMaxMigDeviceCount(gpu(index)) for index in (0, 1)])
+        report([error_of(nvmlDeviceGetGpuInstanceProfileInfo, gpu(1), constant) for constant in (5, 0x12)])
+        report(nvmlDeviceGetGpuInstanceProfileInfo(gpu(1), NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV1).instanceCount)
+        report([nvmlDeviceGetIndex(nvmlDeviceGetHandleByPciBusId(form)) for form in ("0:43:0", "43:0.0")])
+        report(nvmlDeviceGetName(nvmlDeviceGetMigDeviceHandleByIndex(gpu(3), 1)))
+        events = nvmlEventSetCreate()
+        nvmlDeviceRegisterEvents(gpu(0), nvmlEventTypeXidCriticalError, events)
+        node.inject_xid(0, 79)
+        node.set_fault(0, "lost")
+        report([nvmlEventSetWait(events, 0).eventData, error_of(nvmlEventSetWait, events, 0)])
+    """
+    assert ask_nvml(build("h100-mig"), code) == [
+        [0, 7],
+        [pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT],
+        1,
+        [1, 1],
+        "NVIDIA H100 80GB HBM3 MIG 1g.20gb",
+        [79, pynvml.NVML_ERROR_GPU_IS_LOST],
+    ]
+
+
 def test_a_hang_blocks_one_gpu_until_it_is_cleared(build, ask_nvml):
     code = """
         from threading import Thread

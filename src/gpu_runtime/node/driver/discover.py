@@ -131,12 +131,19 @@ def _xorg_modules(search: Search, library_dir: str, version: str) -> list[Driver
         search, [pattern.format(lib=library_dir.rstrip("/")) for pattern in contents.XORG_DIRS]
     )
     found = []
-    for name in ("nvidia_drv.so", f"libglxserver_nvidia.so.{version}"):
+    for plain, name in (
+        ("nvidia_drv.so", "nvidia_drv.so"),
+        ("libglxserver_nvidia.so", f"libglxserver_nvidia.so.{version}"),
+    ):
         for directory in directories:
-            if real := search.file(f"{directory}/{name}"):
-                for alias in dict.fromkeys([name, name.removesuffix(f".{version}")]):
-                    found.append(
-                        DriverFile("data", search.host_path(real), f"{directory}/{alias}", contents.GRAPHICS)
-                    )
+            real = search.file(f"{directory}/{name}")
+            # Debian's glx-alternative-nvidia links only the plain name into Xorg's module path.
+            if not real and (linked := search.file(f"{directory}/{plain}")) and linked.endswith(f"/{name}"):
+                real = linked
+            if real:
+                found += [
+                    DriverFile("data", search.host_path(real), f"{directory}/{alias}", contents.GRAPHICS)
+                    for alias in dict.fromkeys([name, plain])
+                ]
                 break
     return found

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -37,6 +38,8 @@ _MIG_CAPACITIES = {
     "jpegEngines": "sharedJpegCount",
     "ofaEngines": "sharedOfaCount",
 }
+_MOST_MIG_PROFILES = 64  # NVML_GPU_INSTANCE_PROFILE_COUNT is 18, and grows with each generation
+_PROFILE_SUFFIX = re.compile(r"(?<=gb)[+-].*")  # +me, +gfx, +me.all, -me
 _NO_INSTANCE = 0xFFFFFFFF
 _EVENT_WAIT_MILLISECONDS = 5000
 
@@ -141,19 +144,53 @@ def _describe(handle: Any, _: Question) -> dict[str, Any]:
         "memory": _memory(handle),
         "mig_capable": mig_mode is not None,
         "mig_enabled": bool(mig_mode),
-        "mig_devices": [_describe_mig(index, mig) for index, mig in migs.items()],
+        "mig_devices": [_describe_mig(index, handle, mig) for index, mig in migs.items()],
     }
 
 
-def _describe_mig(index: int, handle: Any) -> dict[str, Any]:
+def _describe_mig(index: int, parent: Any, handle: Any) -> dict[str, Any]:
     return {
         "index": index,
         "uuid": pynvml.nvmlDeviceGetUUID(handle),
-        "profile": _optional(lambda: pynvml.nvmlDeviceGetName(handle), "").partition(" MIG ")[2],
+        "profile": _mig_profile(parent, handle),
         "gpu_instance": pynvml.nvmlDeviceGetGpuInstanceId(handle),
         "compute_instance": pynvml.nvmlDeviceGetComputeInstanceId(handle),
         "memory": _memory(handle),
     }
+
+
+def _mig_profile(parent: Any, handle: Any) -> str:
+    """Names a MIG device's profile as NVIDIA's plugin does, such as 1g.10gb+me or 1c.3g.40gb.
+
+    The suffix is the GPU instance's, and the device's own name may lack it. But only a privileged caller
+    may ask about a GPU instance, so for others the name has to do.
+    """
+    profile: str = _optional(lambda: pynvml.nvmlDeviceGetName(handle), "").partition(" MIG ")[2]
+    suffix = _PROFILE_SUFFIX.search(_optional(lambda: _gpu_instance_profile(parent, handle), ""))
+    return _PROFILE_SUFFIX.sub("", profile) + suffix[0] if profile and suffix else profile
+
+
+def _gpu_instance_profile(parent: Any, handle: Any) -> str:
+    """Gives NVML's name for the profile of a MIG device's GPU instance, or "" if it has none.
+
+    Profile ids differ between GPUs, and only the newest drivers look one up, so this searches as go-nvlib does.
+    """
+    profile_id = _gpu_instance_info(parent, handle).profileId
+    for constant in range(_MOST_MIG_PROFILES):
+        try:
+            profile = pynvml.nvmlDeviceGetGpuInstanceProfileInfo(parent, constant)
+        except pynvml.NVMLError as error:
+            if error.value not in (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT):
+                raise
+        else:
+            if profile.id == profile_id:
+                return str(profile.name)
+    return ""
+
+
+def _gpu_instance_info(parent: Any, handle: Any) -> Any:
+    instance = pynvml.nvmlDeviceGetGpuInstanceById(parent, pynvml.nvmlDeviceGetGpuInstanceId(handle))
+    return pynvml.nvmlGpuInstanceGetInfo(instance)
 
 
 def _details(handle: Any, _: Question) -> dict[str, Any]:
@@ -166,8 +203,7 @@ def _details(handle: Any, _: Question) -> dict[str, Any]:
 
 
 def _mig_details(parent: Any, handle: Any) -> dict[str, Any]:
-    instance = pynvml.nvmlDeviceGetGpuInstanceById(parent, pynvml.nvmlDeviceGetGpuInstanceId(handle))
-    info, attributes = pynvml.nvmlGpuInstanceGetInfo(instance), pynvml.nvmlDeviceGetAttributes(handle)
+    info, attributes = _gpu_instance_info(parent, handle), pynvml.nvmlDeviceGetAttributes(handle)
     return {
         "profile_id": info.profileId,
         "start": info.placement.start,

@@ -3,7 +3,7 @@
 
 #include "handles.h"
 
-enum { NVIDIA_VENDOR = 0x10de, MIB = 1 << 20 };
+enum { NVIDIA_VENDOR = 0x10de, MIB = 1 << 20, MIG_MONITOR_MINOR = 2 };
 enum { SAME_BOARD = 0, SAME_SWITCH = 10, SAME_NUMA_NODE = 40, SAME_SYSTEM = 50 };
 
 EXPORT status nvmlDeviceGetCount_v2(unsigned *out)
@@ -46,12 +46,14 @@ EXPORT status nvmlDeviceGetHandleByUUID(const char *uuid, handle *out)
     return NOT_FOUND;
 }
 
-/* Accepts `[domain:]bus:device.function`, in either case and with any padding. */
+/* Accepts nvml.h's three forms, `[domain:]bus:device.function` and `domain:bus:device`, with any padding. */
 static status parse_bus(const char *bus_id, unsigned *bus)
 {
     unsigned fields[4] = {0}, last = 0;
+    bool has_function = false;
     for (; *bus_id; bus_id++) {
         char lower = *bus_id | 0x20;
+        has_function |= *bus_id == '.';
         if (*bus_id == ':' || *bus_id == '.')
             REQUIRE(++last < 4, INVALID_ARGUMENT);
         else if (*bus_id >= '0' && *bus_id <= '9')
@@ -61,7 +63,8 @@ static status parse_bus(const char *bus_id, unsigned *bus)
         else
             return INVALID_ARGUMENT;
     }
-    REQUIRE(last >= 2, INVALID_ARGUMENT);
+    REQUIRE(last == 2 || (last == 3 && has_function), INVALID_ARGUMENT);
+    last += !has_function;
     *bus = fields[last - 2];
     /* Every simulated GPU is function 0 of device 0, in domain 0. */
     return fields[last] || fields[last - 1] || (last == 3 && fields[0]) ? NOT_FOUND : SUCCESS;
@@ -112,7 +115,11 @@ EXPORT status nvmlDeviceGetName(handle device, char *out, unsigned size)
     char name[96];
     char *end = append(name, target.gpu.name);
     if (target.kind == MIG_DEVICE)
-        append(append(end, " MIG "), target.profile.name);
+        end = append(append(end, " MIG "), target.profile.name);
+    /* nvml.h does not promise the GPU instance's suffix, such as +me, and real compute instances lack it. */
+    for (char *letter = name; target.kind == MIG_DEVICE && letter < end; letter++)
+        if (*letter == '+')
+            *letter = 0;
     return give_text(name, out, size);
 }
 
@@ -129,7 +136,8 @@ GPU_PROPERTY(nvmlDeviceGetBrand, target.gpu.brand)
 GPU_PROPERTY(nvmlDeviceGetArchitecture, target.gpu.architecture)
 GPU_PROPERTY(nvmlDeviceGetPersistenceMode, 1)
 GPU_PROPERTY(nvmlDeviceGetComputeMode, 0)
-GPU_PROPERTY(nvmlDeviceGetMaxMigDeviceCount, target.gpu.mig_capable ? MAX_MIG_DEVICES : 0)
+/* nvml.h: "zero if MIG is not supported or enabled". */
+GPU_PROPERTY(nvmlDeviceGetMaxMigDeviceCount, target.gpu.mig_enabled ? MAX_MIG_DEVICES : 0)
 
 EXPORT status nvmlDeviceGetCudaComputeCapability(handle device, unsigned *major, unsigned *minor)
 {
@@ -142,6 +150,9 @@ EXPORT status nvmlDeviceGetCudaComputeCapability(handle device, unsigned *major,
 EXPORT status nvmlDeviceGetMemoryInfo(handle device, struct memory *out)
 {
     RESOLVE(target, device, ANY_DEVICE, out);
+    /* nvml.h: a whole GPU in MIG mode answers "only if the caller has appropriate privileges". */
+    if (target.kind == GPU && target.gpu.mig_enabled && in_container)
+        REQUIRE(may_open("/dev/nvidia-caps/nvidia-cap", MIG_MONITOR_MINOR), NO_PERMISSION);
     unsigned long long mib = target.kind == GPU ? target.gpu.memory_mib : target.profile.memory_mib;
     *out = (struct memory){.total = mib * MIB, .free = mib * MIB};
     return SUCCESS;

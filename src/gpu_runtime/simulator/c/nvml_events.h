@@ -81,6 +81,14 @@ static status take_event(struct event_set *set, struct event *out)
             return SUCCESS;
         }
     }
+    /* nvml.h: events that are ready come at once, and GPU_IS_LOST "if a GPU has fallen off the bus". */
+    for (unsigned position = 0; position < header.gpu_count; position++) {
+        struct gpu gpu;
+        if (set->gpus[position].wants_xids) {
+            TRY(READ_RECORD(&gpu, gpus, position));
+            REQUIRE(gpu.fault != LOST, GPU_IS_LOST);
+        }
+    }
     return TIMEOUT;
 }
 

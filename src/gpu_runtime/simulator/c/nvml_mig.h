@@ -4,6 +4,7 @@
 #include "handles.h"
 
 enum { COMPUTE_SLICES = 7, MEMORY_SLICES = 8, STRUCT_VERSION_2 = 2 << 24 };
+enum { ONE_SLICE_WITH_MEDIA = 7, GPU_INSTANCE_PROFILE_COUNT = 0x12 }; /* NVML_GPU_INSTANCE_PROFILE_* */
 
 EXPORT status nvmlDeviceGetMigMode(handle device, unsigned *current, unsigned *pending)
 {
@@ -72,6 +73,8 @@ static status find_profile(handle device, enum profile_key key, unsigned value, 
     struct header header;
     RESOLVE(target, device, 1 << GPU, out);
     REQUIRE(target.gpu.mig_enabled, NOT_SUPPORTED);
+    /* nvml.h: callers may count upwards "until the API returns NVML_ERROR_INVALID_ARGUMENT". */
+    REQUIRE(key == BY_ID || value < GPU_INSTANCE_PROFILE_COUNT, INVALID_ARGUMENT);
     TRY(read_header(&header));
     for (unsigned i = 0; i < header.mig_profile_count; i++) {
         TRY(READ_RECORD(out, mig_profiles, i));
@@ -89,6 +92,12 @@ static unsigned placement_count(const struct mig_profile *profile)
     return count;
 }
 
+/* `nvidia-smi mig -lgip` shows that a GPU has room for one +me instance, wherever it is placed. */
+static unsigned most_instances(const struct mig_profile *profile)
+{
+    return profile->constant == ONE_SLICE_WITH_MEDIA ? 1 : placement_count(profile);
+}
+
 EXPORT status nvmlDeviceGetGpuInstanceProfileInfo(handle device, unsigned constant,
                                                   struct gpu_instance_profile *out)
 {
@@ -96,7 +105,7 @@ EXPORT status nvmlDeviceGetGpuInstanceProfileInfo(handle device, unsigned consta
     REQUIRE(out, INVALID_ARGUMENT);
     TRY(find_profile(device, BY_CONSTANT, constant, &profile));
     *out = (struct gpu_instance_profile){
-        profile.id,         0, profile.compute_slices, placement_count(&profile), engines_of(&profile),
+        profile.id,         0, profile.compute_slices, most_instances(&profile), engines_of(&profile),
         profile.memory_mib,
     };
     return SUCCESS;
@@ -110,7 +119,7 @@ static status describe_profile(handle device, enum profile_key key, unsigned val
     REQUIRE(out->version == (STRUCT_VERSION_2 | sizeof *out), STRUCT_VERSION_MISMATCH);
     TRY(find_profile(device, key, value, &profile));
     *out = (struct gpu_instance_profile_v2){
-        out->version,         profile.id,         0,      profile.compute_slices, placement_count(&profile),
+        out->version,         profile.id,         0,      profile.compute_slices, most_instances(&profile),
         engines_of(&profile), profile.memory_mib, "MIG ",
     };
     append(out->name + length(out->name), profile.name);
