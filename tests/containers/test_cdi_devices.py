@@ -176,7 +176,6 @@ def test_refusals_name_the_cause_and_change_nothing(generate, spec_dirs, make_co
     assert "cdi generate" in message(naming("0"))
     path = generate()
     assert "that kind has only 0, 1, 2" in message(naming("0", "8"))
-    assert "mixes CDI names" in message({"NVIDIA_VISIBLE_DEVICES": "0,nvidia.com/gpu=1"})
     node.install_driver("550.200.01")
     assert f"{path} names" in message(naming("0"))
     (spec_dirs[1] / "copy.yaml").write_text(path.read_text())

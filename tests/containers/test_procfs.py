@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness.specs import asking_for
+from tests.harness.specs import asking_for, privileged
 
 
 def bus_address(gpu):
@@ -51,6 +51,23 @@ def test_the_one_hook_takes_nothing_from_the_image(run_container):
     assert stage == "createContainer"
     assert hook["path"].startswith("/")
     assert hook["env"]
+
+
+@pytest.mark.parametrize(("is_privileged", "is_masked"), [(True, False), (True, True), (False, False)])
+def test_only_a_container_that_can_run_others_gets_no_view(run_container, is_privileged, is_masked):
+    def edit(spec):
+        if is_privileged:
+            privileged(spec)
+            spec["process"]["capabilities"]["bounding"].append("CAP_SETFCAP")  # to map root
+        if not is_masked:
+            del spec["linux"]["maskedPaths"], spec["linux"]["readonlyPaths"]
+
+    container = run_container(env=asking_for("0"), edit=edit)
+
+    can_nest = is_privileged and not is_masked
+    assert (" /proc/driver" in container.read("/proc/self/mountinfo")) != can_nest
+    nested = container.run("unshare -U -r -p -f -m mount -t proc proc /tmp")
+    assert (nested.status == 0) == can_nest, nested.output
 
 
 def test_a_container_without_procfs_gets_no_hook(make_bundle, fake_runc_launcher):

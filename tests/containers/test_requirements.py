@@ -30,7 +30,7 @@ def test_an_image_whose_requirements_hold_starts(node, run_container, env):
         ({"NVIDIA_REQUIRE_CUDA": "cuda>=12", "NVIDIA_REQUIRE_ARCH": "arch>=9.0"}, "NVIDIA_REQUIRE_ARCH"),
         ({"NVIDIA_REQUIRE_DRIVER": "driver<=550"}, "driver<=550"),
         ({"NVIDIA_REQUIRE_BRAND": "brand!=nvidia"}, "brand!=nvidia"),
-        ({"NVIDIA_REQUIRE_CUDA": "memory>=8"}, "the key must be"),
+        ({"NVIDIA_REQUIRE_CUDA": "cuda>=.0"}, "a number is missing"),
         ({"CUDA_VERSION": "13.0.1"}, "cuda>=13.0"),
     ],
 )

@@ -19,7 +19,7 @@ _MOST_LISTED = 12
 _SMALL_BYTES = 256 * limits.KIB
 _ESCAPES = (b"\\x", b"\\u", b"\\U", b"\\\n", b"\\\r")
 # The key of the cache. Raise it whenever the same file would be parsed differently.
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 
 
 class Definition(NamedTuple):

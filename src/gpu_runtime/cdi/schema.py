@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -52,7 +53,7 @@ def _schema(version: str) -> Validator:
 
     number, strings = validation.integer(), _list(_string)
     env = _list(all_of(_string, rule("of the form NAME=value", lambda entry: entry.find("=") > 0)))
-    annotations = since("0.6.0", rule("a map of strings to strings", _maps_strings))
+    annotations = since("0.6.0", _string_map)
     node: dict[Any, Validator] = {
         Required("path"): _string,
         "hostPath": since("0.5.0", _string),
@@ -127,14 +128,31 @@ def _list(item: Validator) -> Validator:
 
 
 def _string(value: object) -> str:
-    """Accepts a string, or a whole number in its place, as in `name: 0`, which the engines accept."""
-    if type(value) not in (str, int) or "\0" in str(value):
-        raise must_be("a string (put it in quotes)", value)
+    """Accepts any scalar as a string, spelt as the engines do (sigs.k8s.io/yaml, `convertToJSONableObject`)."""
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return _float_text(value)
+    if not isinstance(value, (str, int)) or "\0" in str(value):
+        raise must_be("a string", value)
     return str(value)
 
 
-def _maps_strings(value: object) -> bool:
-    return isinstance(value, dict) and all(isinstance(part, str) for pair in value.items() for part in pair)
+def _float_text(value: float) -> str:
+    """Spells a number as Go's FormatFloat(value, 'g', -1, 32): in the fewest digits that tell a float32."""
+    single = ctypes.c_float(value).value
+    digits = next((n for n in range(1, 9) if ctypes.c_float(float(f"{single:.{n}g}")).value == single), 9)
+    if abs(single) >= 1e6:
+        return f"{single:.{digits - 1}e}"
+    return f"{float(f'{single:.{digits}g}'):.9g}"
+
+
+def _string_map(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise must_be("a map of strings to strings", value)
+    return {_string(key): _string(inner) for key, inner in value.items()}
 
 
 def _refused(why: str) -> Validator:

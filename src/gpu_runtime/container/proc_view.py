@@ -32,9 +32,11 @@ class View(NamedTuple):
 
 
 def read_view(view: ProcView, image: Image) -> View | None:
-    """Reads the planned files from the host's procfs. Gives None if the container has no procfs to cover."""
+    """Reads the planned files from the host's procfs. Gives None if the container has no procfs that we may cover."""
     procfs = image.volume_over(PROC_DIR)
-    has_procfs = procfs and procfs.destination == "/proc" and procfs.filesystem == "proc"
+    has_procfs = (
+        procfs and procfs.destination == "/proc" and procfs.filesystem == "proc" and not procfs.keep_whole
+    )
     if not has_procfs or "/proc" in image.real_dirs or not os.path.isdir("/proc/driver"):
         return None
     # Where the kernel has no such directory there is nothing to mount on, so its parent is covered.

@@ -19,6 +19,9 @@ from gpu_runtime.request.sources import request_markers
 
 CACHE_NAME = "launcher-1"
 _UNKNOWN_CONFIG = "?"
+# The shell takes quadratic time to split its values. There are fewer one-character markers than this.
+_MOST_MARKERS = 80
+_LONGEST_MARKER = 64
 
 
 def is_chosen(settings: Settings) -> bool:
@@ -47,7 +50,12 @@ def cache_name(preferred: str) -> str:
 
 def grep_arguments(settings: Settings) -> str:
     """Spells the configuration's markers as arguments for grep, which the shell will split at spaces."""
-    return " ".join(f"-e{_plain_prefix(marker)}" for marker in request_markers(settings))
+    markers = [_plain_prefix(marker)[:_LONGEST_MARKER] for marker in request_markers(settings)]
+    # A marker's beginning matches wherever it does, so a shorter one can only send more calls to Python.
+    while len(markers := list(dict.fromkeys(markers))) > _MOST_MARKERS:
+        length = max(map(len, markers)) - 1
+        markers = [marker[:length] for marker in markers]
+    return " ".join(f"-e{marker}" for marker in markers)
 
 
 def _plain_prefix(marker: str) -> str:

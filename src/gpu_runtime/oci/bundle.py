@@ -47,6 +47,7 @@ class Bundle(NamedTuple):
             uid_map=specs.id_map(self.spec, "uid"),
             gid_map=specs.id_map(self.spec, "gid"),
             bundle_dir=self.directory,
+            limits=specs.read_limits(self.spec),
             # Whoever looks at a dry run wants to see what the engine would get. With no user namespace, that is root.
             started_by_real_root=identity.is_real_root() or (dry_run and not has_user_namespace),
         )

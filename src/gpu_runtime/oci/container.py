@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpu_runtime.base.limits import MIB
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.plan.image import Volume
 
@@ -12,6 +13,19 @@ class IdRange(NamedTuple):
     inside: int
     outside: int
     size: int
+
+
+class Limits(NamedTuple):
+    """Limits on a container's resources. One that is 0 or less is unknown, or no limit."""
+
+    open_files: int = 0
+    pids: int = 0
+    memory: int = 0
+
+    @property
+    def are_tight(self) -> bool:
+        """Whether a hook that runs within them may fail. Under runc one did at 5 pids, 16 files and 4 MiB."""
+        return 0 < self.pids < 32 or 0 < self.open_files < 64 or 0 < self.memory < 16 * MIB
 
 
 class Container(NamedTuple):
@@ -29,6 +43,7 @@ class Container(NamedTuple):
     """Empty if it has no bundle."""
     started_by_real_root: bool = False
     """Whether its runtime is root on the host, and not only in a rootless engine's user namespace."""
+    limits: Limits = Limits()
 
     @property
     def can_make_nodes(self) -> bool:

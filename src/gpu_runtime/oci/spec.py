@@ -6,7 +6,7 @@ import os
 
 from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.oci.container import IdRange
+from gpu_runtime.oci.container import IdRange, Limits
 from gpu_runtime.plan.image import Volume
 from gpu_runtime.request.model import RequestInput
 
@@ -64,10 +64,6 @@ def _mount_field(mount: Spec, name: str, kind: type = str) -> Any:
 
 def read_request_input(spec: Spec) -> RequestInput:
     """Picks out the parts of a spec that can carry a request."""
-    process = get(spec, "process", dict)
-    # Before OCI 1.0 the capabilities were one list.
-    flat = isinstance(process.get("capabilities"), list)
-    bounding = items(spec, "process.capabilities" if flat else "process.capabilities.bounding", str)
     mounts = items(spec, "mounts", dict)
     return RequestInput(
         env=environment(spec),
@@ -75,8 +71,40 @@ def read_request_input(spec: Spec) -> RequestInput:
         annotations={
             name: value for name, value in get(spec, "annotations", dict).items() if isinstance(value, str)
         },
-        privileged="CAP_SYS_ADMIN" in bounding,
+        privileged=_is_privileged(spec),
         has_gpus_flag=_has_gpus_flag(spec, mounts),
+    )
+
+
+def _is_privileged(spec: Spec) -> bool:
+    # Before OCI 1.0 the capabilities were one list.
+    flat = isinstance(get(spec, "process", dict).get("capabilities"), list)
+    return "CAP_SYS_ADMIN" in items(
+        spec, "process.capabilities" if flat else "process.capabilities.bounding", str
+    )
+
+
+def _can_nest(spec: Spec) -> bool:
+    """Whether the container is set up to run others, as by `--privileged`.
+
+    The kernel lets a user namespace mount procfs only while one is wholly visible (`mount_too_revealing` in
+    fs/namespace.c), so engines then mask nothing in it.
+    """
+    covered = (*items(spec, "linux.maskedPaths", str), *items(spec, "linux.readonlyPaths", str))
+    return not any(path.startswith("/proc/") for path in covered) and _is_privileged(spec)
+
+
+def read_limits(spec: Spec) -> Limits:
+    """Reads the limits on the container's resources that bear on a grant."""
+    rlimits = (
+        entry for entry in items(spec, "process.rlimits", dict) if entry.get("type") == "RLIMIT_NOFILE"
+    )
+    nofile = next(rlimits, None)
+    return Limits(
+        # With none in the spec, the container inherits the engine's, as we have.
+        open_files=get(nofile, "soft", int, "an rlimit's ") if nofile else os.sysconf("SC_OPEN_MAX"),
+        pids=get(spec, "linux.resources.pids.limit", int),
+        memory=get(spec, "linux.resources.memory.limit", int),
     )
 
 
@@ -113,7 +141,8 @@ def read_volumes(spec: Spec) -> list[Volume]:
         # A procfs that shows only processes has no /proc/driver.
         filesystem = "" if "subset=pid" in options else _mount_field(mount, "type")
         source = _mount_field(mount, "source") if is_bind(mount) else ""
-        volumes.append(Volume(destination, filesystem, not access or access[-1] == "rw", source))
+        keep_whole = filesystem == "proc" and _can_nest(spec)
+        volumes.append(Volume(destination, filesystem, not access or access[-1] == "rw", source, keep_whole))
     return volumes
 
 

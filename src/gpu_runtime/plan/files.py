@@ -150,6 +150,11 @@ def place_files(
             pass  # PATH leads to programs, and what the user mounted on this very path stays
         elif obstacle is None or (volume and volume.writable):
             mounts.append(_file_mount(file, file.path, reason))
+            if file.kind == "pipes":
+                warnings.append(
+                    f"the host's {file.path} is mounted, so CUDA will use the host's MPS server. If none is "
+                    "meant to run, remove that directory."
+                )
         else:
             warnings.append(f"the container does not get {file.path}: {obstacle}.")
     return links, mounts

@@ -29,6 +29,8 @@ class Volume(NamedTuple):
     writable: bool
     source: str = ""
     """The host's path, if it is a bind mount."""
+    keep_whole: bool = False
+    """For a procfs: a mount over any part of it would stop the containers that this one may start."""
 
 
 class CompatLibrary(NamedTuple):

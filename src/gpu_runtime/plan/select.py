@@ -14,7 +14,21 @@ _MOST_LISTED = 16
 def select_accelerators(request: Request, node: Node, warnings: list[str]) -> tuple[Accelerator, ...]:
     """Gives what the request names, by ids or by the nodes that it was given, and refuses a failed GPU."""
     ids = _ids_behind(request.given_paths, node) if request.given_paths else request.ids
-    return resolve_ids(ids, request.source, node.gpus, warnings)
+    accelerators = resolve_ids(ids, request.source, node.gpus, warnings)
+    if not request.manages_mig:
+        warnings += _idle_parents(accelerators)
+    return accelerators
+
+
+def _idle_parents(accelerators: tuple[Accelerator, ...]) -> list[str]:
+    """Warns of each GPU in MIG mode that comes with none of its MIG devices, since no work can run on it."""
+    in_use = {accelerator.gpu.index for accelerator in accelerators if accelerator.is_usable}
+    warnings = []
+    for gpu in (accelerator.gpu for accelerator in accelerators if accelerator.gpu.index not in in_use):
+        names = [f"{gpu.index}:{mig.index} ({mig.profile})" for mig in gpu.mig_devices]
+        cure = f"Ask for one of {listed(names, _MOST_LISTED)}" if names else "It has no MIG devices yet"
+        warnings.append(f"GPU {gpu.index} is in MIG mode, so CUDA cannot use it as a whole. {cure}.")
+    return warnings
 
 
 def resolve_ids(

@@ -8,14 +8,17 @@ from gpu_runtime.request.ids import split_list
 from gpu_runtime.request.sources import is_legacy_image
 
 VARIABLE = "NVIDIA_DRIVER_CAPABILITIES"
+# Charts set this to cancel an image's value, as they do for NVIDIA_VISIBLE_DEVICES.
+_UNSET = "void"
 
 
 def read_capabilities(env: dict[str, str], settings: Settings) -> frozenset[str]:
     """Gives the capabilities that the container asks for. With none named, that is compute and utility."""
     allowed = frozenset(settings.allowed_capabilities)
-    if settings.grant_all_capabilities or (VARIABLE not in env and is_legacy_image(env)):
+    value = env.get(VARIABLE, _UNSET).lower()
+    if settings.grant_all_capabilities or (value.strip() == _UNSET and is_legacy_image(env)):
         return allowed
-    names = split_list(env.get(VARIABLE, "").lower(), VARIABLE)
+    names = [name for name in split_list(value, VARIABLE) if name != _UNSET]
     if not names:
         return allowed & {"compute", "utility"}
     if "all" in names:

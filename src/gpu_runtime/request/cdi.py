@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.request.ids import split_list
+from gpu_runtime.request.ids import id_key, split_list
 from gpu_runtime.request.model import RequestInput
 from gpu_runtime.request.sources import DeviceList
 
 # NVIDIA's toolkit makes devices of this kind up on the spot, so such a name is just an id.
 _ID_PREFIX = "runtime.nvidia.com/gpu="
+_GPU_PREFIX = "nvidia.com/gpu="
 
 
 def is_nvidias(name: str) -> bool:
@@ -26,7 +27,7 @@ def annotated_names(given: RequestInput, settings: Settings) -> list[str]:
 
 
 def split_cdi_names(device_list: DeviceList, settings: Settings) -> tuple[list[str], list[str]]:
-    """Splits a device list into plain ids and CDI names. It may hold either, but not both.
+    """Splits a device list into plain ids and CDI names.
 
     An image can set its own environment, so that may name only the kinds in `cdi-allowed-kinds`. A mount
     can come only from the engine, and may name any.
@@ -36,12 +37,6 @@ def split_cdi_names(device_list: DeviceList, settings: Settings) -> tuple[list[s
     names = [item for item in items if "=" in item]
     if not names:
         return items, []
-    if len(names) < len(items):
-        raise Refusal(
-            f"{device_list.source} mixes CDI names such as {quoted(names[0])} with plain ids",
-            cure="Use only one of the two.",
-            code="request.mixed-names",
-        )
     allowed = settings.cdi_allowed_kinds
     forbidden = [kind for name in names if (kind := name.partition("=")[0]) not in allowed]
     if forbidden and not device_list.from_mounts and "*" not in allowed:
@@ -51,7 +46,16 @@ def split_cdi_names(device_list: DeviceList, settings: Settings) -> tuple[list[s
             cure="Ask the engine for the device (--device), or add the kind to cdi-allowed-kinds.",
             code="request.cdi-kind-forbidden",
         )
-    return [], names
+    if len(names) < len(items):
+        # Beside plain ids, a GPU's CDI name is read as its id, so that the container gets one grant and one driver.
+        items = [_as_id(item) for item in items if item != f"{_GPU_PREFIX}none"]
+    return [item for item in items if "=" not in item], [item for item in items if "=" in item]
+
+
+def _as_id(name: str) -> str:
+    """Reads nvidia.com/gpu=0 as 0, and leaves any other name as it is."""
+    device = name.removeprefix(_GPU_PREFIX)
+    return device if "=" not in device and (device == "all" or id_key(device)) else name
 
 
 def _mounted_name(path: str) -> str:

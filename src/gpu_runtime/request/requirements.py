@@ -1,8 +1,8 @@
 """NVIDIA_REQUIRE_*: what an image demands of the node.
 
 Spaces separate alternatives, of which one must hold; commas separate an alternative's terms, all of which
-must. Evaluation stops as soon as the answer is known, as in NVIDIA's toolkit, so an image that carries a
-term from the future still starts where an earlier alternative holds.
+must. Evaluation stops as soon as the answer is known. A term with an unknown key is passed over, as in NVIDIA's
+toolkit (internal/requirements/constraints/factory.go), so that an image from the future still starts.
 """
 
 from __future__ import annotations
@@ -14,6 +14,10 @@ from gpu_runtime.base.versions import parse_version
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.request.model import Requirement
 from gpu_runtime.request.sources import is_legacy_image
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 _PREFIX = "NVIDIA_REQUIRE_"
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")
@@ -35,6 +39,9 @@ class Facts(NamedTuple):
         return ", ".join(f"{key} {value}" for key, value in self._asdict().items() if value is not None)
 
 
+_KNOWN_STARTS = tuple(key + character for key in Facts._fields for character in "!<>=")
+
+
 def unchecked(refusal: Refusal) -> str:
     """Words the warning that stands for a refusal under `check-requirements: warn`."""
     return f"{refusal.cause}. The container starts all the same, because requests.check-requirements is warn."
@@ -47,12 +54,24 @@ def read_requirements(
     if not settings.check_requirements or env.get("NVIDIA_DISABLE_REQUIRE") in _TRUE:
         return ()
     try:
-        return _requirements_in(env)
+        requirements = _requirements_in(env)
     except Refusal as refusal:
         if settings.check_requirements != "warn":
             raise
         warnings.append(unchecked(refusal))
         return ()
+    for variable, expression in requirements:
+        if term := next(filter(_has_unknown_key, expression.replace(",", " ").split()), None):
+            warnings.append(
+                f"the term {quoted(term)} of {quoted(variable)[1:-1]} is ignored, because its key is not cuda, "
+                "driver, arch or brand."
+            )
+    return requirements
+
+
+def _has_unknown_key(term: str) -> bool:
+    """Whether the term compares something that we do not know. With no operator, it is malformed instead."""
+    return not term.lower().startswith(_KNOWN_STARTS) and any(character in term for character in "!<>=")
 
 
 def _requirements_in(env: dict[str, str]) -> tuple[Requirement, ...]:
@@ -69,7 +88,9 @@ def _requirements_in(env: dict[str, str]) -> tuple[Requirement, ...]:
             code="request.too-long",
         )
     if is_legacy_image(env):
-        major, minor = [*env["CUDA_VERSION"].split("."), "0"][:2]
+        # The toolkit reads it as a semantic version, which may be v11.6.0-rc1+build.
+        numbers = env["CUDA_VERSION"].removeprefix("v").replace("+", "-").partition("-")[0]
+        major, minor = [*numbers.split("."), "0"][:2]
         if parse_version(f"{major}.{minor}") is None:
             raise Refusal(
                 f"CUDA_VERSION is {quoted(env['CUDA_VERSION'])}, which is no version such as 12.4",
@@ -85,11 +106,12 @@ def term_holds(term: str, facts: Facts) -> bool:
     at = next((i for i, character in enumerate(term) if character in "!<>="), len(term))
     key, rest = term[:at].lower(), term[at:]
     operator = next((symbol for symbol in _OPERATORS if rest.startswith(symbol)), None)
-    if key not in Facts._fields:
-        raise ValueError("the key must be cuda, driver, arch or brand")
-    if operator is None or rest[len(operator) :][:1] in ("", "=", "<", ">", "!"):
+    if key not in Facts._fields or operator is None or rest[len(operator) :].startswith(("=", "<", ">", "!")):
         raise ValueError("the key must be followed by one of = != < <= > >= and a value")
     wanted, have = rest[len(operator) :], getattr(facts, key)
+    if "" in wanted.split("."):
+        missing = "name" if key == "brand" else "number"
+        raise ValueError(f"a {missing} is missing, as when the image was built with an unset build argument")
     if key == "brand":
         if operator not in ("=", "!="):
             raise ValueError("a brand can only be compared with = or !=")
@@ -104,8 +126,13 @@ def term_holds(term: str, facts: Facts) -> bool:
     return sign in _OPERATORS[operator]
 
 
-def _alternatives(expression: str) -> list[list[str]]:
-    return [terms for text in expression.split() if (terms := [term for term in text.split(",") if term])]
+def _alternatives(expression: str) -> Iterator[list[str]]:
+    """Splits an expression into the terms that count. An alternative with none is left out."""
+    split = (
+        [term for term in text.split(",") if term and not _has_unknown_key(term)]
+        for text in expression.split()
+    )
+    return filter(None, split)
 
 
 def satisfying_alternative(requirement: Requirement, facts: Facts) -> str | None:
@@ -121,15 +148,19 @@ def satisfying_alternative(requirement: Requirement, facts: Facts) -> str | None
                 code="requirements.malformed",
             ) from error
 
-    alternatives = _alternatives(requirement.expression) or [[]]
-    return next((",".join(terms) for terms in alternatives if all(map(holds, terms))), None)
+    is_empty = True
+    for terms in _alternatives(requirement.expression):
+        if all(map(holds, terms)):
+            return ",".join(terms)
+        is_empty = False
+    return "" if is_empty else None
 
 
 def check_requirement(requirement: Requirement, facts: Facts, subject: str) -> None:
     """Refuses a requirement that `subject` does not meet, naming the alternative that comes nearest."""
     if satisfying_alternative(requirement, facts) is not None:
         return
-    alternatives = _alternatives(requirement.expression)
+    alternatives = list(_alternatives(requirement.expression))
     terms, failing = min(((terms, _failing(terms, facts)) for terms in alternatives), key=_distance)
     needs = quoted(",".join(terms), 200)
     if len(alternatives) > 1:

@@ -12,6 +12,8 @@ from gpu_runtime.request.model import RequestInput
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 MOUNT_DIR = "/var/run/nvidia-container-devices"
+# Swarm names a variable after each kind of generic resource that a task has reserved.
+_SWARM_PREFIX = "DOCKER_RESOURCE_"
 
 
 class DeviceList(NamedTuple):
@@ -76,7 +78,21 @@ def find_device_list(given: RequestInput, settings: Settings, warnings: list[str
             cure="Set requests.accept-volume-mounts to true, or the device plugin's deviceListStrategy to envvar.",
             code="request.mounts-not-accepted",
         )
+    if not any(name in given.env for name in swarm_variables):
+        warnings += _unheeded_swarm_variables(given.env, source, settings)
     return DeviceList(source, [item for item in items if item != MOUNT_DIR])
+
+
+def _unheeded_swarm_variables(env: dict[str, str], source: str, settings: Settings) -> list[str]:
+    """Warns that Swarm has chosen a task's GPUs in a variable that we were not told to read."""
+    return [
+        f"{quoted(name)} is ignored, so the task gets what {source} asks for, and not what Swarm reserved. "
+        "Add that name to requests.swarm-variables."
+        for name in env
+        if name.startswith(_SWARM_PREFIX)
+        and name not in settings.swarm_variables
+        and ("GPU" in name or env[name].startswith(("GPU-", "MIG-")))
+    ][:1]
 
 
 def _from_environment(env: dict[str, str], swarm_variables: tuple[str, ...]) -> tuple[str, list[str]]:

@@ -184,6 +184,7 @@ def test_usual_specs_with_no_request_skip_python(launcher, shell, tmp_path, env)
     [
         '{"process": {"args": ["env", "NVIDIA_VISIBLE_DEVICES=void"], "env": ["CUDA_VERSION=9.0"]}}',
         '{"annotations": {"a": "NVIDIA_VISIBLE_DEVICES=void"}, "process": {"env": ["CUDA_VERSION=9.0"]}}',
+        '{"hooks": {"poststop": [{"env": ["NVIDIA_VISIBLE_DEVICES="]}]}, "process": {"env": ["CUDA_VERSION=9.0"]}}',
         r'{"process": {"env": ["CUDA_VERSION=9.0", "QUOTED=\"NVIDIA_VISIBLE_DEVICES=void"]}}',
         r'{"process": {"env": ["NVIDIA_VISIBLE_DEVICES\u003d0"]}}',
     ],
@@ -191,6 +192,17 @@ def test_usual_specs_with_no_request_skip_python(launcher, shell, tmp_path, env)
 def test_neither_a_void_elsewhere_nor_an_escape_hides_a_request(launcher, shell, tmp_path, text):
     write_spec(tmp_path, text)
     assert reached([shell, launcher(), "create", "ID"], tmp_path) == "python"
+
+
+def test_the_most_swarm_variables_make_a_short_launcher_that_misses_none(launcher, shell, tmp_path):
+    names = tuple(f"DOCKER_RESOURCE_GPU_{number}" for number in range(4096))
+    usual_size = launcher().stat().st_size
+    wrapper = launcher(swarm_variables=names)
+
+    assert wrapper.stat().st_size < usual_size + 4096
+    for name, expected in ((names[0], "python"), (names[-1], "python"), ("OTHER", "runtime")):
+        write_spec(tmp_path, json.dumps({"process": {"env": [f"{name}=0"]}}))
+        assert reached([shell, wrapper, "create", "ID"], tmp_path) == expected
 
 
 FIND_CONFIG = """

@@ -49,6 +49,10 @@ def refusal(expression, facts=A100):
         ("arch=8 cuda>=13,brand=geforce", True),
         ("cuda>=12 future=1", True),
         ("cuda>=13,future=1", False),
+        ("future=1 cuda>=9", True),
+        ("future=1 cuda>=13", False),
+        ("future=1,cuda>=9", True),
+        ("future=45", True),
     ],
 )
 def test_expressions(expression, expected):
@@ -58,9 +62,9 @@ def test_expressions(expression, expected):
 @pytest.mark.parametrize(
     ("term", "cause"),
     [
-        ("memory>1", "the key must be cuda"),
-        (">=1", "the key must be cuda"),
-        *[(term, "must be followed by") for term in ("cuda", "cuda>=", "cuda==12", "cuda=>12", "cuda!12")],
+        *[(term, "a number is missing") for term in ("cuda>=", "cuda>=.0", "driver>=535.", "cuda>=.")],
+        ("brand=", "a name is missing"),
+        *[(term, "must be followed by") for term in ("cuda", "memory", "cuda==12", "cuda=>12", "cuda!12")],
         ("cuda>=12.x", "only digits and dots"),
         ("brand>tesla", "only be compared with = or !="),
     ],

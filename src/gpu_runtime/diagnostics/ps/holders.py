@@ -105,9 +105,15 @@ def _mark_role(holding: Holding, process: Process, settings: Settings) -> Holdin
 
 
 def _mark_shared(holdings: list[Holding]) -> list[Holding]:
+    """Marks the holders whose work can meet. None runs on a GPU in MIG mode but through its MIG devices."""
+
+    def can_work(holding: Holding) -> bool:
+        accelerator = holding.device.accelerator
+        return not holding.monitor and (accelerator is None or accelerator.is_usable)
+
     holders = defaultdict(set)
     for holding in holdings:
-        if not holding.monitor:
+        if can_work(holding):
             holders[holding.device.id].add(holding.container.pid)
     sharers = {
         held: {pid for other, pids in holders.items() if held.overlaps(other) for pid in pids}
@@ -118,7 +124,7 @@ def _mark_shared(holdings: list[Holding]) -> list[Holding]:
         others = sharers[holding.device.id] - {holding.container.pid}
         return holding._replace(shared_with=tuple(sorted(others)))
 
-    return [holding if holding.monitor else marked(holding) for holding in holdings]
+    return [marked(holding) if can_work(holding) else holding for holding in holdings]
 
 
 def _mark_allocated(holdings: list[Holding], settings: Settings, warnings: list[str]) -> list[Holding]:
