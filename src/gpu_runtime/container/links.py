@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
+from gpu_runtime.container.sharing import is_in_use
 from gpu_runtime.linux.confined import Directory, Root
 from gpu_runtime.node.driver import contents
 from gpu_runtime.plan.image import DRIVER_DIRS, DROP_IN, EGL_PROFILE, Image
@@ -20,8 +22,8 @@ def make_links(root: Root, links: tuple[Link, ...], image: Image, warnings: list
     for link in links:
         parent, name = os.path.split(link.path)
         by_parent.setdefault(parent, {})[name] = link.target
-    # The image was committed from a GPU container. In a plain directory, other containers may be using the links.
-    if os.path.ismount(root.path) and root.status(DROP_IN):
+    # The image may have been committed from a GPU container, with other capabilities or another driver.
+    if os.path.ismount(root.path) and root.status(DROP_IN) and not is_in_use(root):
         remove_links(root, image, keep=links)
     for parent, wanted in by_parent.items():
         try:
@@ -40,7 +42,12 @@ def _leads_to(directory: Directory, name: str, prefixes: tuple[str, ...]) -> boo
 
 
 def replace_with_link(directory: Directory, name: str, target: str) -> None:
-    """Makes `name` a link to `target`. What the image had there is set aside, unless an overlay keeps it anyway."""
+    """Makes `name` a link to `target`. What the image had there is set aside, unless an overlay keeps it anyway.
+
+    Raises OSError rather than take anything from a running container.
+    """
+    if directory.exists(name) and directory.link_target(name) != target and is_in_use(directory.root):
+        raise OSError(errno.EBUSY, "a running container that shares the rootfs has another file there", name)
     # NVIDIA's specs put the driver outside our directories. There a link is ours if it leads to the same library.
     ours = (*_OUR_TARGETS, contents.stem(target) + ".so") if target.startswith("/") else _OUR_TARGETS
     if directory.exists(name) and not _leads_to(directory, name, ours) and not _is_overlay(directory.root):

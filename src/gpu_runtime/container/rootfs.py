@@ -9,6 +9,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.container.linker.cache import cache_planned_driver
 from gpu_runtime.container.linker.ldconfig import Ldconfig
 from gpu_runtime.container.links import make_links, remove_links
+from gpu_runtime.container.sharing import is_in_use
 from gpu_runtime.linux.confined import Root, quoted_reason
 from gpu_runtime.plan.image import DROP_IN, Image
 from gpu_runtime.plan.model import Plan
@@ -35,7 +36,12 @@ def prepare_rootfs(
 
 
 def clear_rootfs(root: Root, image: Image) -> None:
-    """Undoes an earlier grant. The linker cache may go on naming its libraries, which the loader tolerates."""
+    """Undoes an earlier grant, unless a running container may depend on it.
+
+    The linker cache may go on naming its libraries, which the loader tolerates.
+    """
+    if is_in_use(root):
+        return
     remove_links(root, image)
     root.discard(DROP_IN)
 

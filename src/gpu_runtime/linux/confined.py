@@ -141,6 +141,7 @@ class Root:
         self.path = path
         self.owner = owner
         self.is_overlay: bool | None = None  # until somebody needs to know
+        self.is_in_use: bool | None = None  # likewise
         self.entries_left = _LARGEST_LISTINGS * limits.IMAGE_DIRECTORY_ENTRIES
         self.fd = os.open(path, os.O_PATH | os.O_DIRECTORY)
 

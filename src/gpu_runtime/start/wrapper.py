@@ -24,7 +24,6 @@ def grant_gpus(bundle: Bundle, config: str, progress: Progress) -> None:
         if not (edit.changed or took_back):
             return
         data = bundle.encode()
-        # A bundle that is run again unchanged may have its first container still running.
         is_replacing = took_back and data != bundle.stored()
         if edit.grant:
             prepare_bundle(bundle, edit.grant, ldconfig, progress.warnings, is_replacing=is_replacing)

@@ -10,6 +10,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.container.linker.ldconfig import Ldconfig, find_ldconfig
 from gpu_runtime.container.linker.library_dirs import library_volumes, make_mount_points, make_soname_links
 from gpu_runtime.container.links import replace_with_link
+from gpu_runtime.container.sharing import with_entries_in_use
 from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.machine import CACHE_FLAGS, ELF_MACHINES
@@ -111,7 +112,7 @@ def _write_cache(
         _redirect_hwcaps(root, driver, ldcache.read_entries(cache, only_hwcaps=True))
     # With neither, the cache holds only the driver, and the loader seeks the rest in its default directories.
     cache = cache or _merged(root, driver) or ldcache.merge_entries(ldcache.EMPTY, _entries(root, driver))
-    root.write(LINKER_CACHE, cache)
+    root.write(LINKER_CACHE, with_entries_in_use(root, cache))
 
 
 def _merged(root: Root, driver: _Driver) -> bytes | None:

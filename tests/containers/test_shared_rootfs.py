@@ -1,0 +1,88 @@
+"""A start takes nothing from a running container that has the same rootfs."""
+
+import pytest
+
+from tests.harness import ways_in
+from tests.harness.image_kinds import add_driver_library
+from tests.harness.images import LIBRARY_DIRECTORY, copy_image
+from tests.harness.inspection import driver_version
+from tests.harness.specs import asking_for
+
+ENCODER = "libnvidia-encode.so.1"
+MORE = "compute,video,utility"
+
+
+@pytest.fixture
+def plain(image, workdir):
+    return copy_image(image, workdir / "plain dir")
+
+
+def using(rootfs):
+    return lambda spec: spec["root"].update(path=str(rootfs))
+
+
+def assert_intact(container, node):
+    assert driver_version(container, ENCODER) == node.driver_version
+    assert container.exists("/usr/bin/nvidia-smi")
+    assert container.exists(f"{LIBRARY_DIRECTORY}/{ENCODER}")
+    assert f"=> /usr/lib/nvidia-host/{ENCODER}" in container.sh("ldconfig -p")
+
+
+@pytest.mark.private
+@pytest.mark.matrix
+@pytest.mark.parametrize("linker_cache", ["ldconfig", "merge"])
+@pytest.mark.parametrize("way", [*ways_in.BY_OUR_WAYS, ways_in.by_container_cli])
+def test_a_second_start_on_a_mount_point(
+    run_container, make_bundle, launcher, runtime, node, way, linker_cache
+):
+    launcher.configure({"linker-cache": linker_cache})
+    first = run_container(env=asking_for("0", MORE))
+    if way is ways_in.by_cdi:
+        # Through CDI a container gets all that is allowed.
+        launcher.configure({"requests": {"allowed-capabilities": ["compute", "utility"]}})
+        ways_in.publish_cdi_spec(launcher)
+    if way is ways_in.by_container_cli:
+        ways_in.take_nvidias_names(launcher)
+    options = way(launcher, runtime, "1", "compute")
+    program, bundle = options.pop("program"), make_bundle(**options)
+    bundle.edit(using(first.bundle.rootfs))
+    bundle.config.write_text(bundle.config.read_text().replace("$PWD/rootfs", str(first.bundle.rootfs)))
+
+    second = run_container(bundle, program=program)
+
+    assert_intact(first, node)
+    assert driver_version(second) == node.driver_version
+    assert driver_version(second, ENCODER) is None
+
+
+@pytest.mark.rootless
+def test_a_rootless_container_is_seen_too(run_container, node):
+    first = run_container(env=asking_for("0", MORE))
+
+    run_container(env=asking_for("1", "compute"), edit=using(first.bundle.rootfs))
+
+    assert_intact(first, node)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("change", [{"NVIDIA_VISIBLE_DEVICES": "void"}, {"OTHER": "1"}])
+def test_another_bundle_is_run_again_with_a_change(run_container, make_bundle, node, plain, change):
+    first = run_container(env=asking_for("0", MORE), edit=using(plain))
+    bundle = make_bundle(env=asking_for("1", "compute"), edit=using(plain))
+    run_container(bundle).delete()
+
+    bundle.set_env(**change)
+    run_container(bundle)
+
+    assert_intact(first, node)
+    assert first.exists("/etc/ld.so.conf.d/00-0-gpu-runtime.conf")
+
+
+def test_a_container_with_no_gpu_keeps_the_images_own_files(run_container, launcher, node, plain):
+    add_driver_library(plain, f"{LIBRARY_DIRECTORY}/libcuda.so.1", "libcuda.so.1", "own")
+    first = run_container(edit=using(plain))
+
+    second = run_container(env=asking_for("0"), edit=using(plain))
+
+    assert (driver_version(first), driver_version(second)) == ("own", node.driver_version)
+    assert "a running container that shares the rootfs" in str(launcher.records(second.id))
