@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.harness.crio import crio_container
 from tests.harness.inspection import driver_version, open_gpus
 from tests.harness.specs import privileged
 
@@ -24,12 +25,7 @@ def containerd(uid=POD, name="main", namespace="team"):
 
 
 def crio(uid=POD):
-    labels = {"pod.uid": uid, "container.name": "main", "pod.namespace": "team"}
-    return {
-        "io.kubernetes.cri-o.Labels": json.dumps(
-            {f"io.kubernetes.{key}": value for key, value in labels.items()}
-        )
-    }
+    return crio_container(uid)["annotations"]
 
 
 def field(number, data):

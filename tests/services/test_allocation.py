@@ -60,7 +60,9 @@ def test_cdi_strategies_name_devices_of_a_spec_that_outlasts_the_plugin(node, ku
     [(key, value)] = response.annotations.items()
     assert key.startswith("cdi.k8s.io/nvidia-device-plugin_")
     assert [value] == [each.name for each in response.cdi_devices] == [f"{VENDOR}/gpu={gpu.uuid}"]
-    assert not (response.envs or response.devices)
+    assert not response.devices
+    # Older releases of CRI-O let an image's `all` replace the `void` of the CDI spec, but not this one.
+    assert response.envs == {"NVIDIA_VISIBLE_DEVICES": "void"}
 
     plugin.stop()
     spec = json.loads((workdir / f"cdi/{VENDOR}-gpu.json").read_text())

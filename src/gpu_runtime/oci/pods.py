@@ -7,7 +7,14 @@ from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.oci import spec as specs
 
 _CONTAINERD = "io.kubernetes.cri."
-_CRIO_LABELS = "io.kubernetes.cri-o.Labels"
+# CRI-O writes a pod's annotations, its own keys, the container's annotations, and last the kubelet's labels
+# (internal/factory/container/container.go). An infra container gets the pod's after CRI-O's own
+# (server/sandbox_run_linux.go), and a checkpoint image chooses the container's (server/container_restore.go).
+# So CRI-O's own keys are always there, but only the labels' values can be trusted.
+_CRIO_MARK = "io.kubernetes.cri-o.Labels"
+_CRIO_OWN_ANNOTATIONS = "io.kubernetes.cri-o.Annotations"
+_CRIO_INFRA_NAME = "POD"  # no name that a pod's container can have
+_LABELS = ("io.kubernetes.pod.uid", "io.kubernetes.container.name", "io.kubernetes.pod.namespace")
 _UID_CHARACTERS = frozenset("0123456789abcdef-")
 
 
@@ -29,8 +36,10 @@ def pod_container(spec: specs.Spec) -> PodContainer | None:
     if _CONTAINERD + "container-type" in annotations or _CONTAINERD + "sandbox-uid" in annotations:
         keys = ("sandbox-uid", "container-name", "sandbox-namespace")
         identities.append(PodContainer(*(str(annotations.get(_CONTAINERD + key, "")) for key in keys)))
-    if _CRIO_LABELS in annotations:
-        identities.append(_from_crio(str(annotations[_CRIO_LABELS])))
+    if _CRIO_MARK in annotations:
+        identities.append(PodContainer(*(str(annotations.get(label, "")) for label in _LABELS)))
+        if not identities[-1].uid:
+            return PodContainer()
     if len(set(identities)) > 1:
         # Each engine can pass a pod's own annotations on, and so those that the other engine would set.
         return PodContainer()
@@ -40,14 +49,25 @@ def pod_container(spec: specs.Spec) -> PodContainer | None:
     return PodContainer() if uid and known.uid not in ("", uid) else known._replace(uid=known.uid or uid)
 
 
-def _from_crio(text: str) -> PodContainer:
-    """Reads the labels that the kubelet gave the container, which CRI-O passes on as JSON."""
+def is_sandbox(annotations: dict[str, str]) -> bool:
+    """Whether the container only holds a pod's namespaces. The kubelet allocates nothing to such a one."""
+    if _CRIO_MARK in annotations and annotations.get(_LABELS[1]) == _CRIO_INFRA_NAME:
+        return True
+    return annotations.get(_CONTAINERD + "container-type") == "sandbox"
+
+
+def container_annotations(annotations: dict[str, str]) -> dict[str, str]:
+    """Leaves out the annotations that CRI-O has copied from the pod, which the pod's author chose.
+
+    The rest are the kubelet's, and so a device plugin's. CRI-O itself takes CDI names only from those.
+    """
+    if _CRIO_MARK not in annotations:
+        return annotations
     try:
-        labels = fastjson.loads(text.encode("utf-8", "replace"))
-        keys = ("pod.uid", "container.name", "pod.namespace")
-        return PodContainer(*(str(labels.get(f"io.kubernetes.{key}", "")) for key in keys))
+        own = fastjson.loads(annotations.get(_CRIO_OWN_ANNOTATIONS, "").encode("utf-8", "replace"))
+        return {name: value for name, value in annotations.items() if own.get(name) == value}
     except (ValueError, AttributeError):
-        return PodContainer()
+        return {}
 
 
 def _uid_in(cgroup: str) -> str:

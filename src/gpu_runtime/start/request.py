@@ -10,7 +10,7 @@ from gpu_runtime.config.load import default_settings, load_settings
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.oci import spec as specs
 from gpu_runtime.oci.bundle import Bundle
-from gpu_runtime.oci.pods import pod_container
+from gpu_runtime.oci.pods import container_annotations, is_sandbox, pod_container
 from gpu_runtime.request.model import Requested, RequestInput
 from gpu_runtime.request.read import read_requested
 from gpu_runtime.start.progress import Progress
@@ -21,8 +21,9 @@ def read_bundle_request(
 ) -> tuple[Settings, Requested]:
     """Gives the settings in the file `config`, and what the container may have of all that it asks for."""
     given = specs.read_request_input(bundle.spec)
-    if not annotations:
-        given = given._replace(annotations={})
+    if is_sandbox(given.annotations):
+        given = RequestInput(env={})
+    given = given._replace(annotations=container_annotations(given.annotations) if annotations else {})
     progress.env = given.env
     settings = _settings_for(given, config)
     progress.log_file = settings.log_file

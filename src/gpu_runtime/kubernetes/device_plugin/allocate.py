@@ -57,6 +57,9 @@ class Allocator(NamedTuple):
         ]
         response = api.ContainerAllocateResponse()
 
+        # Unless a strategy below sets it. Our CDI specs do too, but before 1.31.11, 1.32.7 and 1.33.3 CRI-O lets
+        # an image's `all` replace theirs. A container's own variables beat the image's (server/utils.go).
+        response.envs[VISIBLE_DEVICES] = "void"
         if "envvar" in strategies:
             response.envs[VISIBLE_DEVICES] = ",".join(names)
             if self.channels:
