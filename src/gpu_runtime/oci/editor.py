@@ -12,6 +12,7 @@ import binascii
 from gpu_runtime.base import fastjson, limits
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.oci import spec as specs
+from gpu_runtime.oci.remains import remove_remains
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -133,10 +134,13 @@ class Editor:
 
 
 def take_back(spec: Spec) -> bool:
-    """Undoes an earlier grant, and says whether there was one. What has been changed by hand since then stays."""
+    """Undoes an earlier grant, and says whether there was one.
+
+    What has been changed by hand since then stays, except in the driver's directory and in our hook.
+    """
     record = spec.pop(RECORD, None)
     if record is None:
-        return False
+        return remove_remains(spec)
     try:
         if record["version"] != _VERSION:
             raise ValueError
@@ -144,6 +148,7 @@ def take_back(spec: Spec) -> bool:
             values, positions = specs.get(spec, path, list), list(map(int, order.split()))
             if len(values) == len(positions):
                 values[:] = [values[now] for now in sorted(range(len(values)), key=positions.__getitem__)]
+        remove_remains(spec)
         for path, name, value in reversed(record["replaced"]):
             parent = specs.get(spec, path, dict)
             parent[name] = value
