@@ -61,6 +61,9 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+            # Under SELinux, container_t may create no socket below /var/lib/kubelet.
+            seLinuxOptions:
+              type: spc_t
             seccompProfile:
               type: RuntimeDefault
           volumeMounts:

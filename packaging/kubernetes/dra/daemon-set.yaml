@@ -76,6 +76,9 @@ spec:
               drop: [ALL]
               # The runtime asks this of a MIG monitor. Without MIG, drop it and NVIDIA_MIG_MONITOR_DEVICES.
               add: [SYS_ADMIN]
+            # Under SELinux, container_t may create no socket below /var/lib/kubelet.
+            seLinuxOptions:
+              type: spc_t
             seccompProfile:
               type: RuntimeDefault
           volumeMounts:

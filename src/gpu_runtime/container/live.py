@@ -134,11 +134,14 @@ def bind(root: Root, source: str, destination: str, options: Sequence[str]) -> N
         os.close(mounted)
 
 
-def mount_driver(root: Root, plan: Plan) -> None:
+def mount_driver(root: Root, plan: Plan, label: str) -> None:
     """Fills the driver's directory, and makes the plan's other mounts. What a CDI spec has mounted stays."""
     driver_dir, start = plan.driver_dir, len(plan.driver_dir.path)
     # Held throughout: by name it could become a link to a volume, whose files we would then replace.
-    with _open_driver_dir(root, driver_dir) as directory, Root(fd_path(directory.fd), root.owner) as ours:
+    with (
+        _open_driver_dir(root, driver_dir, label) as directory,
+        Root(fd_path(directory.fd), root.owner) as ours,
+    ):
         for mount in driver_dir.mounts:
             _bind_once(ours, mount, mount.destination[start:])
         for link in driver_dir.links:
@@ -150,7 +153,7 @@ def mount_driver(root: Root, plan: Plan) -> None:
         _bind_once(root, mount, mount.destination)
 
 
-def _open_driver_dir(root: Root, driver_dir: DriverDirectory) -> Directory:
+def _open_driver_dir(root: Root, driver_dir: DriverDirectory, label: str) -> Directory:
     """Opens the tmpfs on which a CDI spec has mounted the driver, or else a new one."""
     above, name = os.path.split(driver_dir.path)
     start = len(driver_dir.path)
@@ -159,18 +162,31 @@ def _open_driver_dir(root: Root, driver_dir: DriverDirectory) -> Directory:
         with parent.child(name) as directory, Root(fd_path(directory.fd)) as there:
             if any(_is_mounted(there, mount, mount.destination[start:]) for mount in driver_dir.mounts):
                 return Directory(os.dup(directory.fd), root)
-        return _cover_with_tmpfs(parent, driver_dir.path, MS_NOSUID | MS_NODEV)
+        return _cover_with_tmpfs(parent, driver_dir.path, MS_NOSUID | MS_NODEV, label)
 
 
-def _cover_with_tmpfs(parent: Directory, path: str, flags: int) -> Directory:
-    """Mounts a tmpfs on `path`, which is in `parent`, and opens it. Raises OSError if something else is opened."""
+def _cover_with_tmpfs(parent: Directory, path: str, flags: int, label: str) -> Directory:
+    """Mounts a tmpfs on `path`, which is in `parent`, and opens it. Raises OSError if something else is opened.
+
+    Without the container's SELinux `label`, it would be the runtime's, whose links and directories no
+    container may read (container-selinux, container.te).
+    """
+    if '"' in label:
+        raise OSError("linux.mountLabel has a quotation mark in it")
+    # The quotes are for the comma between a label's categories.
+    options = "mode=755,size=1m" + (f',context="{label}"' if label and _has_selinux() else "")
     name = os.path.basename(path)
     with parent.child(name) as covered:
-        syscalls.mount("tmpfs", fd_path(covered.fd), "tmpfs", flags, "mode=755,size=1m")
+        syscalls.mount("tmpfs", fd_path(covered.fd), "tmpfs", flags, options)
     directory = parent.child(name)
     if directory.names() or os.fstat(directory.fd).st_dev == os.fstat(parent.fd).st_dev:
         raise OSError(f"{path} was replaced while it was being mounted")
     return directory
+
+
+def _has_selinux() -> bool:
+    """Whether SELinux is on. Otherwise the kernel refuses a mount that has a label."""
+    return os.path.exists("/sys/fs/selinux/enforce")
 
 
 def _is_mounted(root: Root, mount: Mount, path: str) -> bool:
@@ -200,11 +216,11 @@ def place_nodes(root: Root, nodes: list[DeviceNode], user: tuple[int, int] | Non
             directory.make_node(name, number, node.mode, user)
 
 
-def mount_view(root: Root, view: View) -> None:
+def mount_view(root: Root, view: View, label: str) -> None:
     """Builds the /proc view on a tmpfs that covers the kernel's directory, and makes it read-only."""
     # Held throughout: by name, /proc could become a link to a volume, which we would then write to.
     with root.directory(os.path.dirname(view.covered)) as parent:
-        directory = _cover_with_tmpfs(parent, view.covered, MS_NOSUID | MS_NODEV | MS_NOEXEC)
+        directory = _cover_with_tmpfs(parent, view.covered, MS_NOSUID | MS_NODEV | MS_NOEXEC, label)
     with directory, Root(fd_path(directory.fd), root.owner) as ours:
         for path, content in view.contents.items():
             if content is None:

@@ -35,6 +35,15 @@ def find_runtime(names: tuple[str, ...]) -> str:
     )
 
 
+def is_gvisor(names: tuple[str, ...]) -> bool:
+    """Whether the low-level runtime is runsc, whose containers have a /proc of its own making.
+
+    It runs hooks where the rootfs has no procfs, and dies if one fails (runsc/cmd/sandboxsetup/gofer_mount.go).
+    """
+    named = any(os.path.basename(name) == "runsc" for name in names)
+    return named and os.path.basename(find_runtime(names)) == "runsc"
+
+
 def become_runtime(path: str, arguments: list[str]) -> NoReturn:
     """Execs the runtime with the environment and signal handling that we were given, which Python changes."""
     import _signal  # type: ignore[import-not-found]

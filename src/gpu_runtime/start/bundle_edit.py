@@ -19,6 +19,7 @@ from gpu_runtime.oci.apply import apply_edits, remove_prestart_hooks, sort_mount
 from gpu_runtime.oci.bundle import Bundle
 from gpu_runtime.oci.container import Container
 from gpu_runtime.oci.editor import Editor
+from gpu_runtime.oci.runtime import is_gvisor
 from gpu_runtime.plan.edits import Edits, Hook, bind_edit, edits_of
 from gpu_runtime.request.model import Requested
 from gpu_runtime.start.pipeline import Decision, decide, open_rootfs, prepare_host_nodes
@@ -112,9 +113,9 @@ def _edits_of_grant(grant: Grant, warnings: list[str]) -> Edits:
                 "Only a process that already has that group can open them."
             )
     edits = edits_of(plan, bind_edit(grant.stage.driver_dir), tuple(groups))
-    return (
-        edits.append(Edits(hooks=(_proc_hook(container, grant.stage),))) if grant.stage.proc_mounts else edits
-    )
+    if not grant.stage.proc_mounts or is_gvisor(grant.decision.settings.runtimes):
+        return edits
+    return edits.append(Edits(hooks=(_proc_hook(container, grant.stage),)))
 
 
 def _proc_hook(container: Container, stage: Stage) -> Hook:

@@ -20,8 +20,12 @@ def apply_live(
     *,
     placed: tuple[Device, ...],
     allowed: tuple[Device, ...],
+    label: str = "",
 ) -> None:
-    """Gives the container of process `pid` the plan's driver, the nodes `placed`, and the use of those `allowed`."""
+    """Gives the container of process `pid` the plan's driver, the nodes `placed`, and the use of those `allowed`.
+
+    `label` is the SELinux label of the container's mounts.
+    """
     settings, _, _, root, image, plan = decision
     assert root is not None
     _check_environment(decision, warnings)
@@ -33,10 +37,10 @@ def apply_live(
     rootfs.prepare_rootfs(root, plan, image, settings, ldconfig, warnings)
 
     def mount_everything(inner: Root) -> None:
-        live.mount_driver(inner, plan)
+        live.mount_driver(inner, plan, label)
         live.place_nodes(inner, nodes, owner)
         if view:
-            live.mount_view(inner, view)
+            live.mount_view(inner, view, label)
 
     live.inside(pid, root.path, mount_everything, root.owner)
     if allowed and identity.is_real_root():

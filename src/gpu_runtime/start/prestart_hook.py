@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.container.linker.ldconfig import Ldconfig
+from gpu_runtime.oci import spec as specs
 from gpu_runtime.oci.bundle import Bundle
 from gpu_runtime.oci.editor import RECORD
 from gpu_runtime.start.log import log_grant
@@ -32,5 +33,6 @@ def prestart(bundle: Bundle, pid: int, config: str, progress: Progress) -> None:
 
         decision = decide(request, bundle.container(), settings, progress)
         devices = decision.plan.devices
-        apply_live(decision, pid, ldconfig, progress.warnings, placed=devices, allowed=devices)
+        label = specs.get(bundle.spec, "linux.mountLabel", str)
+        apply_live(decision, pid, ldconfig, progress.warnings, placed=devices, allowed=devices, label=label)
     log_grant(progress, decision.plan)

@@ -1,0 +1,20 @@
+"""runsc has not run. By its source it dies of a hook that mounts in /proc, so its specs must have none."""
+
+import json
+
+import pytest
+
+from tests.harness.specs import asking_for
+
+
+@pytest.mark.private
+@pytest.mark.parametrize(("is_installed", "hooks"), [(True, []), (False, ["createContainer"])])
+def test_the_proc_view_is_left_out_under_runsc(launcher, runtime, make_bundle, workdir, is_installed, hooks):
+    if is_installed:
+        (workdir / "runsc").symlink_to("/bin/true")
+    launcher.configure({"runtimes": [str(workdir / "runsc"), str(runtime.path)]})
+
+    spec = json.loads(launcher.run("--dry-run", "-b", make_bundle(env=asking_for("0")).path).stdout)
+
+    assert spec["linux"]["devices"]
+    assert list(spec.get("hooks", ())) == hooks
