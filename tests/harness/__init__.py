@@ -35,7 +35,9 @@ Real engines and Kubernetes, for `make e2e`
     machines         a sandbox that stays up, and the daemons on it
     engines          Docker, containerd and Podman on a machine; `archives` makes their images
     engine_requests  how an engine is set up, and how its user asks for GPUs
-    cluster          Kubernetes on a machine; `claims` adds DRA, and `plugin_image` the DaemonSet's image
+    control_plane    Kubernetes' API server and its pods; `worker` is a node for it
+    fleet            a cluster of several bare nodes, and Helm
+    cluster          a cluster on one machine; `claims` adds DRA, and `plugin_image` the DaemonSet's image
 """
 
 from pathlib import Path

@@ -6,7 +6,7 @@ import yaml
 
 from tests.harness import REPOSITORY
 from tests.harness.archives import CUDA_IMAGE
-from tests.harness.cluster import Pod
+from tests.harness.control_plane import Pod
 from tests.harness.launchers import CTL
 from tests.harness.machines import Daemon
 from tests.harness.probe import Outcome

@@ -47,7 +47,7 @@ class Machine:
             text=True,
         )
         assert self._sandbox.stdout.readline(), "the machine did not start"
-        self._pid = _last_descendant(self._sandbox.pid)
+        self.pid = _last_descendant(self._sandbox.pid)
         mounted = self.path(cgroups.ROOT)
         self._cgroups = [mounted / "init"] if cgroup == "v2" else list(mounted.iterdir())
 
@@ -61,11 +61,16 @@ class Machine:
 
     def path(self, path):
         """Where the test finds a file of the machine's. The path must hold no absolute link."""
-        return Path(f"/proc/{self._pid}/root{path}")
+        return Path(f"/proc/{self.pid}/root{path}")
 
     def write(self, path, text):
         self.path(path).parent.mkdir(parents=True, exist_ok=True)
         self.path(path).write_text(text)
+
+    def log(self, program):
+        """The end of a Daemon's log."""
+        log = self.directory / f"{program}.log"
+        return log.read_text()[-4000:] if log.exists() else ""
 
     def popen(self, *command, uid=None, env=None, **options):
         process = subprocess.Popen(
@@ -122,7 +127,7 @@ class Machine:
     def _entering(self, command, uid):
         namespaces = ("--mount", "--pid", "--net", "--uts", "--ipc", "--cgroup")
         user = () if uid is None else (f"--setuid={uid}", f"--setgid={uid}")
-        words = (find_program("nsenter"), f"--target={self._pid}", *namespaces, *user, "--", *command)
+        words = (find_program("nsenter"), f"--target={self.pid}", *namespaces, *user, "--", *command)
         return [str(word) for word in words]
 
     def _join_cgroups(self):

@@ -7,9 +7,10 @@ choose.
 import pytest
 
 from tests.harness import cgroups
-from tests.harness.cluster import Cluster, need_programs
+from tests.harness.cluster import Cluster
 from tests.harness.machines import Machine
 from tests.harness.plugin_image import build_plugin_image
+from tests.harness.worker import need_programs
 
 _TIMING = "seconds "
 

@@ -5,7 +5,8 @@ import pytest
 from gpu_runtime import __version__
 from tests.harness import REPOSITORY
 from tests.harness.archives import write_archive
-from tests.harness.cluster import GPU, running
+from tests.harness.cluster import GPU
+from tests.harness.control_plane import running
 from tests.harness.inspection import held_gpus, listed_uuids
 from tests.harness.waiting import wait_for
 

@@ -1,6 +1,5 @@
 """The example claims in config/, served by gpu-dra-driver under the RBAC of packaging/kubernetes/dra."""
 
-import base64
 import copy
 import errno
 
@@ -19,7 +18,8 @@ from tests.harness.claims import (
     example,
     write_account_kubeconfig,
 )
-from tests.harness.cluster import GPU, PLUGIN, running
+from tests.harness.cluster import GPU, PLUGIN
+from tests.harness.control_plane import running
 from tests.harness.inspection import held_gpus, listed_uuids
 from tests.harness.probe import PERMITTED
 from tests.harness.waiting import wait_for
@@ -289,24 +289,7 @@ def daemon_set(cluster, node, overlay, claims, plugin_image):
     (variable,) = (each for each in container["env"] if each["name"] == "HOST_DRIVER_ROOT")
     volumes["driver-root"]["hostPath"]["path"] = variable["value"] = str(node.driver_root)
     volumes["host-root"]["hostPath"]["path"] = str(node.root)
-    # With no kube-proxy, the API server's Service leads nowhere.
-    (endpoints,) = cluster.api("GET", "/apis/discovery.k8s.io/v1/endpointslices")["items"]
-    spec["hostNetwork"] = True
-    container["env"] += [
-        {"name": "KUBERNETES_SERVICE_HOST", "value": endpoints["endpoints"][0]["addresses"][0]},
-        {"name": "KUBERNETES_SERVICE_PORT", "value": str(endpoints["ports"][0]["port"])},
-    ]
-    # Nor does this cluster publish its root certificate to pods.
-    (server,) = yaml.safe_load(cluster.kubectl("config", "view", "--flatten"))["clusters"]
-    certificate = base64.b64decode(server["cluster"]["certificate-authority-data"]).decode()
-    manifest["spec"]["template"]["metadata"]["annotations"] = {"ca": certificate}
-    fields = {"ca.crt": "metadata.annotations['ca']", "namespace": "metadata.namespace"}
-    items = [{"path": path, "fieldRef": {"fieldPath": field}} for path, field in fields.items()]
-    sources = [{"serviceAccountToken": {"path": "token"}}, {"downwardAPI": {"items": items}}]
-    spec["volumes"].append({"name": "account", "projected": {"sources": sources}})
-    container["volumeMounts"].append(
-        {"name": "account", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount", "readOnly": True}
-    )
+    spec["hostNetwork"] = True  # so that its metrics are where `claims` reads them
 
     def events():
         return cluster.kubectl("events", "-n", NAMESPACE)

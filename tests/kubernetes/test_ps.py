@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.harness.cluster import GPU, running
+from tests.harness.cluster import GPU
+from tests.harness.control_plane import running
 from tests.harness.inspection import listed_uuids
 from tests.kubernetes.packaged_ps import assert_same_without_grpc
 

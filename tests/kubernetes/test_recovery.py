@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from tests.harness.cluster import GPU, running
+from tests.harness.cluster import GPU
+from tests.harness.control_plane import running
 from tests.harness.inspection import held_gpus
 
 

@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from tests.harness.archives import PLAIN_IMAGE
-from tests.harness.cluster import GPU, running
+from tests.harness.cluster import GPU
+from tests.harness.control_plane import running
 from tests.harness.inspection import held_gpus, listed_uuids
 
 
