@@ -135,8 +135,8 @@ def test_mig_devices_are_told_apart_and_outlive_their_gpus(ps, run_container, no
         a: [("1:0", False)],
         b: [("1:1", True)],
         c: [("1:1", True)],
-        part: [("3:0", True)],
-        whole: [("3", True)],
+        part: [("3:0", False)],
+        whole: [("3", False)],
     }
     assert held(report, "uuid")[a] == [(node.gpus[1].mig_devices[0].uuid,)]
 

@@ -52,8 +52,10 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 # No format that we read has dates, and Go's reader leaves these two kinds of scalar as text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
-_Loader.add_constructor("tag:yaml.org,2002:value", _Loader.construct_scalar)
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":timestamp", ":value"))]
+    for first, resolvers in _Loader.yaml_implicit_resolvers.items()
+}
 
 
 def load_yaml(source: bytes | str) -> Any:

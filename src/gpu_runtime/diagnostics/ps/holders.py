@@ -109,7 +109,8 @@ def _mark_shared(holdings: list[Holding]) -> list[Holding]:
 
     def can_work(holding: Holding) -> bool:
         accelerator = holding.device.accelerator
-        return not holding.monitor and (accelerator is None or accelerator.is_usable)
+        is_idle_parent = holding.confined and accelerator and not accelerator.is_usable
+        return not (holding.monitor or is_idle_parent)
 
     holders = defaultdict(set)
     for holding in holdings:

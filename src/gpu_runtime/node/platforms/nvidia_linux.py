@@ -50,7 +50,7 @@ def build_node(settings: Settings, scope: Scope, warnings: list[str], change_hos
     devices = read_devices(
         settings, report.gpus, drm=scope.drm, features=scope.features, imex_channels=scope.imex_channels
     )
-    services = find_services(settings, scope.features)
+    services = find_services(settings, scope.features, warnings if "nvidia-uvm" in scope.modules else None)
     proc_dir = under(settings.host_root, procfs.PROC_DIR)
     return Node(driver, report.cuda_version, report.gpus, devices, services, proc_dir)
 
@@ -83,8 +83,13 @@ def _load_further_module(settings: Settings, module: str, warnings: list[str], c
         warnings.append(f"the kernel module {module} is not loaded, so its nodes are left out: {problem}.")
 
 
-def find_services(settings: Settings, features: frozenset[str]) -> tuple[DriverFile, ...]:
-    """Finds the sockets of the driver's daemons, and other files that come and go while the driver stays."""
+def find_services(
+    settings: Settings, features: frozenset[str], warnings: list[str] | None = None
+) -> tuple[DriverFile, ...]:
+    """Finds the sockets of the driver's daemons, and other files that come and go while the driver stays.
+
+    A caller that will run CUDA passes `warnings`, to hear why MPS's directory is withheld.
+    """
     found = []
     with Root(settings.driver_root) as root:
         for name in contents.SOCKETS:
@@ -96,15 +101,29 @@ def find_services(settings: Settings, features: frozenset[str]) -> tuple[DriverF
                     break
         # Anyone can create this name, and its owner could swap it for a link before runc mounts it.
         real, status = _locate(root, contents.MPS_DIR)
-        is_trusted = status and real == contents.MPS_DIR and status.st_uid in (0, os.geteuid())
-        if status and is_trusted and stat.S_ISDIR(status.st_mode):
+        if status and not (objection := _objection_to_mps(real, status)):
             found.append(DriverFile("pipes", under(root.path, real), real, contents.COMPUTE))
+        elif status and warnings is not None:
+            warnings.append(
+                f"the host's {contents.MPS_DIR} is withheld, so CUDA will not use MPS: {objection}. "
+                "To use it all the same, mount it as a volume."
+            )
     for path in contents.GDS_FILES if "gds" in features else ():
         sources = (under(prefix, path) for prefix in (settings.driver_root, settings.host_root))
         if existing := next(filter(os.path.exists, sources), None):
             kind = "directory" if os.path.isdir(existing) else "data"
             found.append(DriverFile(kind, existing, path, (), feature="gds"))
     return tuple(found)
+
+
+def _objection_to_mps(real: str, status: os.stat_result) -> str:
+    if real != contents.MPS_DIR:
+        return "it is reached through a link"
+    if not stat.S_ISDIR(status.st_mode):
+        return "it is not a directory"
+    if status.st_uid not in (0, os.geteuid()):
+        return f"it belongs to uid {status.st_uid}, who is neither root nor the caller"
+    return ""
 
 
 def _locate(root: Root, path: str) -> tuple[str, os.stat_result | None]:
