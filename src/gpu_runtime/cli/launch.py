@@ -12,44 +12,97 @@ A launcher that has one of NVIDIA's names puts `as-nvidia` before `wrapper`, `ho
 from __future__ import annotations
 
 import gc
+import marshal
+import mmap
 import os
 import sys
-from _frozen_importlib_external import SourceFileLoader, spec_from_file_location
+from _frozen_importlib import ModuleSpec  # `importlib` has these too, but is slow to import
+from _frozen_importlib_external import MAGIC_NUMBER
 
 from gpu_runtime.cli import hide_interrupts
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
 
-class _UnbufferedLoader(SourceFileLoader):
-    def get_data(self, path: str) -> bytes:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
+    # By a module's name: its source's path in the package and stamp, and its code's offset and size.
+    Index = dict[str, tuple[str, tuple[int, int, int], int, int]]
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__))
+ARCHIVE = f"{PACKAGE}/__pycache__/start.{sys.implementation.cache_tag}.archive"
+# Python's magic number, then this format's version.
+ARCHIVE_MAGIC = MAGIC_NUMBER + b"\x01"
+_UNREADABLE = (OSError, EOFError, ValueError, TypeError)
 
 
-class _OwnModuleFinder:
-    """Goes straight to the file of each of our modules, of which a start imports some seventy.
+def _map_trusted(path: str, package: str) -> memoryview:
+    """Maps a file, unless somebody other than root and the package's owner could have written it."""
+    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        status = os.fstat(fd)
+        # In a user namespace, the host's root has the number that owns "/".
+        if status.st_mode & 0o022 or status.st_uid not in (os.stat(package).st_uid, os.stat("/").st_uid):
+            raise PermissionError
+        return memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_READ))
+    finally:
+        os.close(fd)
 
-    Python's own finders try every kind of module, and list each directory, which costs a start milliseconds.
-    They still get whatever is not found here. `importlib` has the same two names, but is slow to import.
+
+class Archive:
+    """An importer for the bytecode of the start path, which `cli.archive` has put into one file.
+
+    A start imports some eighty of our modules, and Python's own search for each costs more than running it.
+    That search still gets each module that is not in the archive, or whose source has changed since.
     """
 
-    @staticmethod
-    def find_spec(name: str, directories: list[str] | None, _target: object = None) -> object:
-        if directories and name.startswith("gpu_runtime."):
-            stem = f"{directories[0]}/{name.rpartition('.')[2]}"
-            for path, below in ((f"{stem}.py", None), (f"{stem}/__init__.py", [stem])):
-                if os.access(path, os.F_OK):
-                    loader = _UnbufferedLoader(name, path)
-                    return spec_from_file_location(
-                        name, path, loader=loader, submodule_search_locations=below
-                    )
-        return None
+    def __init__(self, path: str = ARCHIVE, package: str = PACKAGE) -> None:
+        """Opens the archive. One that is missing, for another Python or open to others counts as empty."""
+        self._path, self._package = path, package
+        self._index: Index = {}
+        try:
+            data = self._data = _map_trusted(path, package)
+            index_at, size = int.from_bytes(data[-8:-4], "little"), int.from_bytes(data[-4:], "little")
+            if data[: len(ARCHIVE_MAGIC)] == ARCHIVE_MAGIC and size == len(data):
+                self._index = marshal.loads(data[index_at:])
+        except _UNREADABLE:
+            pass
+
+    def is_current(self, name: str) -> bool:
+        """Whether the archive has this module as its source is now. No edit leaves a file's ctime as it was."""
+        try:
+            source, stamp, _, _ = self._index[name]
+            status = os.stat(f"{self._package}/{source}")
+        except (KeyError, OSError):
+            return False
+        return stamp == (status.st_ino, status.st_size, status.st_ctime_ns)
+
+    def find_spec(self, name: str, _directories: object = None, _target: object = None) -> ModuleSpec | None:
+        if not self.is_current(name):
+            return None
+        source, _, offset, size = self._index[name]
+        try:
+            code = marshal.loads(self._data[offset : offset + size])
+        except _UNREADABLE:
+            return None
+        origin = f"{self._package}/{source}"
+        spec = ModuleSpec(name, self, origin=origin, loader_state=code)  # type: ignore[arg-type]
+        spec.has_location, spec.cached = True, self._path
+        if source.endswith("/__init__.py"):
+            spec.submodule_search_locations = [os.path.dirname(origin)]
+        return spec
+
+    def create_module(self, _spec: ModuleSpec) -> None:
+        """Leaves it to Python to make the empty module."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        exec(module.__spec__.loader_state, vars(module))  # type: ignore[union-attr]
 
 
 def main() -> None:
     """Hands over to the job that the launcher names, importing only that."""
     hide_interrupts()
     gc.disable()  # this process lasts milliseconds
-    sys.meta_path.insert(0, _OwnModuleFinder)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, Archive())
     as_nvidia = sys.argv[2] == "as-nvidia"
     version, (job, config, *rest) = sys.argv[1], sys.argv[2 + as_nvidia :]
     if version != "1":
@@ -62,6 +115,10 @@ def main() -> None:
         from gpu_runtime.cli import hook
 
         hook.run(rest, config, as_nvidia=as_nvidia)
+        # The runtime waits for our exit, and Python would spend milliseconds on freeing its modules.
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(0)
     elif job == "command":
         from gpu_runtime.nvidia_compat import main as nvidia
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.cli.archive import write_archive
 from gpu_runtime.cli.ctl.changes import DryRun, EngineConfig, Engines, engine_files, finish
 from gpu_runtime.cli.ctl.output import JsonFlag, print_warnings
 from gpu_runtime.config.load import find_config, load_settings
@@ -90,6 +91,7 @@ def install(
             )
     finish(changeset, dry_run, as_json, "Nothing to change: it is installed already.")
     if not dry_run:
+        write_archive()
         _keep_driver(settings)
 
 
