@@ -41,7 +41,8 @@ def test_an_engines_spec_stays_valid_and_a_second_edit_leaves_it_alone(node, eng
         assert schema_errors(spec, schema) == []
     paths = [device["path"] for device in spec["linux"].get("devices", [])]
     paths += [mount["destination"] for mount in spec["mounts"]]
-    assert paths.count(f"/dev/nvidia{node.gpus[3].minor}") == 1
+    is_sandbox = spec.get("annotations", {}).get("io.kubernetes.cri.container-type") == "sandbox"
+    assert paths.count(f"/dev/nvidia{node.gpus[3].minor}") == (0 if is_sandbox else 1)
 
     create(engine_bundle)
     assert engine_bundle.spec == spec
