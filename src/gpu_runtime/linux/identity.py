@@ -26,6 +26,13 @@ def outer_uid() -> int:
     return uid
 
 
+def unmapped_uid() -> int | None:
+    """Gives the uid that files show whose owner our user namespace has no name for, or None in the host's."""
+    if not in_user_namespace():
+        return None
+    return int(files.read_text("/proc/sys/kernel/overflowuid") or 65534)
+
+
 def is_real_root() -> bool:
     """Whether we are root on the host, and not only in a user namespace."""
     return os.geteuid() == 0 and not in_user_namespace()

@@ -31,19 +31,19 @@ def load_driver(settings: Settings, version: str) -> Driver:
     """Gives the files of the driver `version`, from the cache unless a path that was searched has changed."""
     snapshots = settings.keep_driver and settings.keep_driver_dir
     places = (settings.driver_root, settings.host_root, settings.library_dirs, snapshots)
-    key = (Library._fields, DriverFile._fields, version, places)
+    key = (Driver._fields, Library._fields, DriverFile._fields, version, places)
     if cached := cache.load(settings.state_dir, "driver", key):
-        stamps, library_rows, file_rows = cached
+        stamps, library_rows, file_rows, passed_over = cached
         if all(files.stamp(path) == stamp for path, stamp in stamps.items()):
             libraries = tuple(Library(*row) for row in library_rows)
-            return Driver(version, libraries, tuple(DriverFile(*row) for row in file_rows))
+            return Driver(version, libraries, tuple(DriverFile(*row) for row in file_rows), passed_over)
     if settings.keep_driver:
         from gpu_runtime.node.driver.snapshot import discover_with_snapshot as discover
     else:
         from gpu_runtime.node.driver.discover import discover_driver as discover
 
     driver, stamps = discover(settings, version)
-    value = (stamps, list(map(tuple, driver.libraries)), list(map(tuple, driver.files)))
+    value = (stamps, list(map(tuple, driver.libraries)), list(map(tuple, driver.files)), driver.passed_over)
     cache.store(settings.state_dir, "driver", key, value)
     return driver
 

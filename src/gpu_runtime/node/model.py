@@ -170,6 +170,8 @@ class Driver(NamedTuple):
     version: str
     libraries: tuple[Library, ...]
     files: tuple[DriverFile, ...]
+    passed_over: tuple[str, ...] = ()
+    """For people: the files that were not used because another user owns them."""
 
 
 class DeviceNode(NamedTuple):

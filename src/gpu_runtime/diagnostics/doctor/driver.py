@@ -22,6 +22,7 @@ from gpu_runtime.linux import files
 from gpu_runtime.node import procfs
 from gpu_runtime.node.cache import load_driver, without_caches
 from gpu_runtime.node.driver.discover import discover_driver
+from gpu_runtime.node.driver.search import foreign_owner
 from gpu_runtime.node.platforms import unsupported_platform
 
 
@@ -105,6 +106,9 @@ def check_libraries(host: Host) -> Iterator[Finding]:
     else:
         cause = f"{len(driver.libraries)} libraries match the module"
         yield ok("libraries.ok", cause + (", and a copy is kept" if kept else ""))
+    if driver.passed_over:
+        problem = foreign_owner(driver.passed_over)
+        yield warning("libraries.passed-over", problem.cause, problem.cure)
     if settings.keep_driver and not kept:
         yield warning(
             "libraries.not-kept",

@@ -45,7 +45,7 @@ def discover_driver(settings: Settings, version: str) -> tuple[Driver, dict[str,
             *_wine_files(search, library_dir),
             *_xorg_modules(search, library_dir, version),
         ]
-        return Driver(version, tuple(libraries), tuple(found)), search.stamps
+        return Driver(version, tuple(libraries), tuple(found), search.describe_passed_over()), search.stamps
 
 
 def _existing(search: Search, directories: list[str]) -> list[str]:

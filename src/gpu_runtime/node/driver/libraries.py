@@ -12,7 +12,7 @@ from gpu_runtime.linux.elf import Elf, read_elf_in
 from gpu_runtime.linux.machine import ELF_MACHINES
 from gpu_runtime.node.driver import contents
 from gpu_runtime.node.driver.contents import CORE_LIBRARIES, stem
-from gpu_runtime.node.driver.search import Search
+from gpu_runtime.node.driver.search import Search, foreign_owner
 from gpu_runtime.node.model import Library
 
 # The ABI note of the libnvidia-tls that works with today's glibc: Linux 2.3.99.
@@ -134,10 +134,11 @@ def _mismatch(search: Search, version: str, listings: dict[str, list[str]]) -> R
     """Explains why the core libraries of `version` were not found, by the versions that are on disk."""
     core = (name for names in listings.values() for name in names if stem(name) in CORE_LIBRARIES)
     on_disk = set(filter(None, map(_driver_version_in, core)))
+    if any(stem(os.path.basename(path)) in CORE_LIBRARIES for path in search.passed_over if version in path):
+        return foreign_owner(search.describe_passed_over())
     if version in on_disk:
         return Refusal(
-            f"the libraries of driver {version} under {search.root.path} are damaged, unreadable or not "
-            "owned by root",
+            f"the libraries of driver {version} under {search.root.path} are damaged or unreadable",
             cure="Reinstall the driver.",
             code="node.libraries-damaged",
         )

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 
-from gpu_runtime.linux import files
+from gpu_runtime.base.errors import Refusal, listed
+from gpu_runtime.linux import files, identity
 from gpu_runtime.linux.confined import Root
+from gpu_runtime.linux.syscalls import fd_path
 
 
 class Search:
@@ -19,7 +22,10 @@ class Search:
         self.root = root
         self.stamps: dict[str, object] = {}
         """The stamp of each host path that was looked at. While none has changed, the result stands."""
+        self.passed_over: dict[str, int] = {}
+        """The owner of each file that was not used because of its owner, by its host path."""
         self._owners = (0, os.geteuid(), os.fstat(root.fd).st_uid)
+        self._unmapped_uid = identity.unmapped_uid()
 
     def host_path(self, path: str) -> str:
         return files.under(self.root.path, path)
@@ -48,11 +54,48 @@ class Search:
             real, status = self.root.locate(path)
         except OSError:
             return None
-        if status is None or not stat.S_ISREG(status.st_mode) or status.st_uid not in self._owners:
+        if status is None or not stat.S_ISREG(status.st_mode):
             return None
         self.watch(real)
+        if status.st_uid not in self._owners and not self._is_lent(real, status):
+            self.passed_over[self.host_path(real)] = status.st_uid
+            return None
         return real
+
+    def _is_lent(self, real: str, status: os.stat_result) -> bool:
+        """Whether a file's owner is outside our user namespace, as when a host lends its driver to a container.
+
+        Such an owner counts as root. It shows as the overflow uid, which the namespace's own `nobody` may have too.
+        The namespace's root can tell them apart, since it may use O_NOATIME only on files of users that it has a
+        name for (inode_owner_or_capable in Linux's fs/inode.c).
+        """
+        if status.st_uid != self._unmapped_uid:
+            return False
+        try:
+            fd = self.root.open_regular(real)
+        except OSError:
+            return False
+        try:
+            os.close(os.open(fd_path(fd), os.O_RDONLY | os.O_NOATIME))
+        except OSError as error:
+            return error.errno == errno.EPERM
+        finally:
+            os.close(fd)
+        return False
+
+    def describe_passed_over(self) -> tuple[str, ...]:
+        """Names each file that was passed over, with its owner."""
+        return tuple(f"{path} (uid {uid})" for path, uid in self.passed_over.items())
 
     def first_file(self, directories: list[str], name: str) -> str | None:
         found = (self.file(os.path.join(directory, name)) for directory in directories)
         return next(filter(None, found), None)
+
+
+def foreign_owner(passed_over: tuple[str, ...]) -> Refusal:
+    """Explains `Driver.passed_over`. It is raised if the driver cannot do without them, and else is a warning."""
+    return Refusal(
+        f"these files of the driver are passed over, because root does not own them: {listed(passed_over)}",
+        cure="If you trust them, give them to root with `chown`.",
+        code="node.libraries-damaged",
+    )

@@ -28,6 +28,10 @@ def is_present(settings: Settings) -> bool:
 def build_node(settings: Settings, scope: Scope, warnings: list[str], change_host: bool, fresh: bool) -> Node:
     version = procfs.driver_version(settings.host_root) or _load_driver_module(settings, change_host)
     driver = load_driver(settings, version)
+    if driver.passed_over:
+        from gpu_runtime.node.driver.search import foreign_owner
+
+        warnings.append(str(foreign_owner(driver.passed_over)))
     view = caller_view(settings)
     gpu_cache = GpuCache(settings, driver, scope.names, view)
     report = gpu_cache.refresh() if fresh else gpu_cache.get(mig=scope.mig)
