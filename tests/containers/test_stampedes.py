@@ -7,7 +7,7 @@ import pytest
 
 from gpu_runtime.base import limits
 from gpu_runtime.linux.files import link_target, list_names
-from tests.harness import PATIENCE_SECONDS
+from tests.harness import PATIENCE_SECONDS, leaks
 from tests.harness.specs import asking_for
 from tests.harness.waiting import wait_for
 
@@ -63,7 +63,7 @@ def test_only_so_many_ask_at_once_and_the_rest_follow(node, begin):
     last = begin("1:0")
     wait_for(lambda: has_open(last, "nvml-0.lock"))
     assert statuses([begin("0")]) == [0], "a whole GPU needs no NVML, and so no turn"
-    assert node.nvml_init_count() == 1 + len(asking)
+    assert sum("nvml.child" in command for command in leaks.processes().values()) == len(asking)
 
     node.set_fault(None, None)
     assert set(statuses([*asking, last])) == {0}

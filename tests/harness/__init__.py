@@ -17,6 +17,7 @@ Starting one
     launchers        the product, installed for one simulated node
     caches           where that installation's caches are, and how to make a start cold
     caller           who runs a command: root or an ordinary user, on cgroup v1 or v2
+    jobs             a device cgroup that confines a command to some GPUs, as Slurm does
     containers       create, start and delete, called as containerd calls them
     ways_in          the list of the ways in, and how to start a container by each
     nvidia_spec      a CDI spec as NVIDIA's toolkit writes it

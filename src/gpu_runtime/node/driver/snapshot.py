@@ -107,7 +107,9 @@ def _combined(snapshot: Driver, found: Driver) -> Driver:
         library for library in found.libraries if (library.bits, stem(library.name)) not in stems
     )
     others = tuple(file for file in found.files if file.path not in paths)
-    return Driver(snapshot.version, snapshot.libraries + libraries, snapshot.files + others)
+    return Driver(
+        snapshot.version, snapshot.libraries + libraries, snapshot.files + others, found.passed_over
+    )
 
 
 def discover_with_snapshot(settings: Settings, version: str) -> tuple[Driver, dict[str, object]]:
