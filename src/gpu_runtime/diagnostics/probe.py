@@ -1,35 +1,54 @@
-"""A small container, made of the host's own shell and C library, that shows what it was granted."""
+"""A small container, made of the host's own programs, that shows what it was granted."""
 
 from __future__ import annotations
 
 import json
 import os
-import re
-import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from gpu_runtime.base.errors import Refusal
-from gpu_runtime.linux import machine
+from gpu_runtime.diagnostics.probe_rootfs import make_rootfs
 from gpu_runtime.linux.python import python_command
 
 UNGRANTED_NODE = "/dev/not-granted"
+# What the shell says when the device cgroup refuses a node.
+REFUSED = "Operation not permitted"
 
 _SECONDS = 300
-_PROGRAMS = ("sh", "ls")
-# What the real nvidia-smi and NVML link against, beside libc.
-_LIBC_PARTS = ("libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1")
+_MOST_CHARACTERS = 1000
+# The file systems that every engine gives a container. libcuda reads /sys, and keeps files in /dev/shm.
+_MOUNTS = (
+    ("/proc", "proc", []),
+    ("/dev", "tmpfs", ["nosuid", "mode=755"]),
+    ("/dev/shm", "tmpfs", ["nosuid", "nodev", "mode=1777"]),
+    ("/sys", "sysfs", ["nosuid", "nodev", "noexec", "ro"]),
+)
 
 
 def make_bundle(directory: Path, devices: str, script: str, ungranted: tuple[int, int]) -> Path:
-    """Writes the bundle of a container that asks for `devices` and runs the shell's `script`.
+    """Writes the bundle of `make_spec`'s container, with a rootfs that has a shell."""
+    make_rootfs(directory / "rootfs")
+    return write_spec(directory, make_spec(devices, script, [ungranted]))
 
-    `ungranted` is the major and minor of a node that the container gets, as UNGRANTED_NODE, with no rule.
+
+def write_spec(bundle: Path, spec: dict[str, Any]) -> Path:
+    (bundle / "config.json").write_text(json.dumps(spec, indent=2))
+    return bundle
+
+
+def make_spec(devices: str, script: str, ungranted: Sequence[tuple[int, int]] = ()) -> dict[str, Any]:
+    """Gives the spec of a container that asks for `devices` and runs the shell's `script`.
+
+    `ungranted` has the majors and minors of nodes that the container gets with no rule. The first is
+    UNGRANTED_NODE, and the names of the others start with that.
     """
-    _make_rootfs(directory / "rootfs")
-    tmpfs = {"destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["nosuid", "mode=755"]}
-    node = {"path": UNGRANTED_NODE, "type": "c", "major": ungranted[0], "minor": ungranted[1]}
-    spec = {
+    nodes = [
+        {"path": f"{UNGRANTED_NODE}{index or ''}", "type": "c", "major": major, "minor": minor}
+        for index, (major, minor) in enumerate(ungranted)
+    ]
+    return {
         "ociVersion": "1.0.2",
         "process": {
             "user": {"uid": 0, "gid": 0},
@@ -44,48 +63,28 @@ def make_bundle(directory: Path, devices: str, script: str, ungranted: tuple[int
             "noNewPrivileges": True,
         },
         "root": {"path": "rootfs", "readonly": True},
-        "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, tmpfs],
+        "mounts": [
+            {"destination": path, "type": kind, "source": kind, "options": options}
+            for path, kind, options in _MOUNTS
+        ],
         "linux": {
             "namespaces": [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")],
-            "devices": [node],
+            "devices": nodes,
             "resources": {"devices": [{"allow": False, "access": "rwm"}]},
         },
     }
-    (directory / "config.json").write_text(json.dumps(spec, indent=2))
-    return directory
-
-
-def _make_rootfs(rootfs: Path) -> None:
-    """Copies the host's programs into a rootfs, with the libraries that ldd says they need."""
-    (rootfs / "usr/bin").mkdir(parents=True)
-    for name in _PROGRAMS:
-        program = shutil.which(name)
-        if program is None or shutil.which("ldd") is None:
-            raise Refusal(
-                f"the probe container is made from the host's {name} with ldd, which are not both on PATH",
-                cure="Install them, or add their directory to PATH.",
-                code="command.no-probe-programs",
-            )
-        shutil.copy(program, rootfs / "usr/bin" / name)
-        listing = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
-        libraries = [Path(path) for path in re.findall(r"(/\S+) \(0x", listing)]
-        libraries += [
-            libc.parent / part for libc in libraries if libc.name == "libc.so.6" for part in _LIBC_PARTS
-        ]
-        for library in [*libraries, Path(machine.GLIBC_LOADER)]:
-            if library.exists():
-                copy = rootfs / library.relative_to("/")
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(library, copy)
 
 
 def call_wrapper(config: str, *arguments: str, seconds: float = _SECONDS) -> subprocess.CompletedProcess[str]:
     """Runs this installation's `gpu-runtime` with the given configuration, and captures what it prints."""
-    env = {**os.environ, "GPU_RUNTIME_CONFIG": config}
-    command = [*python_command("gpu_runtime.cli.wrapper"), *arguments]
+    return capture([*python_command("gpu_runtime.cli.wrapper"), *arguments], seconds, GPU_RUNTIME_CONFIG=config)
+
+
+def capture(command: Sequence[str], seconds: float, **variables: str) -> subprocess.CompletedProcess[str]:
+    """Runs a command with further variables, and captures what it prints."""
     return subprocess.run(
         command,
-        env=env,
+        env=os.environ | variables,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -94,12 +93,24 @@ def call_wrapper(config: str, *arguments: str, seconds: float = _SECONDS) -> sub
     )
 
 
-def run_bundle(config: str, bundle: Path, seconds: float = _SECONDS) -> subprocess.CompletedProcess[str]:
-    """Runs a bundle to its end. After `seconds` it deletes the container, and raises TimeoutExpired."""
-    name, state = f"gpu-runtime-probe-{os.getpid()}", ("--root", str(bundle / "state"))
+def last_words(process: subprocess.CompletedProcess[str]) -> str:
+    """Gives the end of what a failed process said, in one line, or else its exit status."""
+    said = " ".join((process.stderr + process.stdout).split())
+    return said[-_MOST_CHARACTERS:] or f"exit status {process.returncode}"
+
+
+def run_bundle(
+    config: str, bundle: Path, seconds: float = _SECONDS, runtime: str = ""
+) -> subprocess.CompletedProcess[str]:
+    """Runs a bundle to its end, through the wrapper or else with the bare `runtime`.
+
+    After `seconds` it deletes the container, and raises TimeoutExpired.
+    """
+    program = [runtime] if runtime else python_command("gpu_runtime.cli.wrapper")
+    command, name = [*program, "--root", str(bundle / "state")], f"gpu-runtime-probe-{os.getpid()}"
     try:
-        return call_wrapper(config, *state, "run", "--bundle", str(bundle), name, seconds=seconds)
-    except subprocess.TimeoutExpired:
+        return capture([*command, "run", "--bundle", str(bundle), name], seconds, GPU_RUNTIME_CONFIG=config)
+    except (subprocess.TimeoutExpired, KeyboardInterrupt):
         # Killing the runtime leaves its container running.
-        call_wrapper(config, *state, "delete", "--force", name, seconds=30)
+        capture([*command, "delete", "--force", name], 30, GPU_RUNTIME_CONFIG=config)
         raise

@@ -40,7 +40,7 @@ def doctor(
     for check, finding in examine(host, (*CHECKS, PROBE) if run else CHECKS):
         findings.append((check, finding))
         if not as_json:
-            _print(check, finding)
+            print_finding(check, finding)
     counts = Counter(finding.status for _, finding in findings)
     if as_json:
         rows = [_as_json(check, finding) for check, finding in findings]
@@ -63,14 +63,14 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _print(check: str, finding: Finding) -> None:
+def print_finding(check: str, finding: Finding, name_width: int = _NAME_WIDTH) -> None:
     tag = f" [{finding.id}]" if finding.status in (WARNING, FAILURE) else ""
     cause, cure, command = map(_printable, (finding.cause, finding.cure, finding.command))
-    indent = " " * (_STATUS_WIDTH + _NAME_WIDTH)
+    indent = " " * (_STATUS_WIDTH + name_width)
     if not sys.stdout.isatty():
         lines = filter(None, [cause + tag, cure, command and f"$ {command}"])
         print(
-            f"{finding.status:{_STATUS_WIDTH}}{check:{_NAME_WIDTH}}" + f"\n{indent}".join(lines), flush=True
+            f"{finding.status:{_STATUS_WIDTH}}{check:{name_width}}" + f"\n{indent}".join(lines), flush=True
         )
         return
 
@@ -80,7 +80,7 @@ def _print(check: str, finding: Finding) -> None:
 
     console, grid = Console(), Table.grid()
     grid.add_column(width=_STATUS_WIDTH, style=_STYLES[finding.status])
-    grid.add_column(width=_NAME_WIDTH)
+    grid.add_column(width=name_width)
     grid.add_column(overflow="fold", style="dim" if finding.status == SKIPPED else "")
     grid.add_row(finding.status, check, Text.assemble(cause, (tag, "dim"), cure and f"\n{cure}"))
     console.print(grid)

@@ -7,7 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpu_runtime.diagnostics import probe
+from gpu_runtime.diagnostics import probe, probe_rootfs
+from gpu_runtime.diagnostics.cuda_result import read_result
 from gpu_runtime.diagnostics.doctor.finding import (
     Finding,
     failure,
@@ -16,13 +17,14 @@ from gpu_runtime.diagnostics.doctor.finding import (
 )
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import identity
+from gpu_runtime.node.driver.contents import stem
 from gpu_runtime.node.model import accelerators_of
 
 SECONDS = 120
 
 
 def check_probe(host: Host) -> Iterator[Finding]:
-    """Checks that a container sees the GPU that it asks for, and is refused a node that it does not."""
+    """Checks that a container can start CUDA on the GPU that it asks for, and is refused any other node."""
     if not identity.is_real_root():
         yield skipped("probe.unseen", "only root can start the probe container", "Run doctor as root.")
         return
@@ -34,26 +36,33 @@ def check_probe(host: Host) -> Iterator[Finding]:
     has_smi = host.driver and any(file.path.endswith("/nvidia-smi") for file in host.driver.files)
     look, expected = ("nvidia-smi -L", gpu.uuid) if has_smi else ("ls /proc/driver/nvidia/gpus", gpu.bus_id)
     script = f"{look} || exit; (true < {probe.UNGRANTED_NODE}) 2>&1; true"
+    # nvidia-smi works on many a node where CUDA does not, such as one that waits for Fabric Manager.
+    has_cuda = host.driver and any(stem(library.name) == "libcuda" for library in host.driver.libraries)
+    if has_cuda:
+        script += f"; {probe_rootfs.CUDA_PROBE} init; true"
     # The cgroup refuses a minor before the driver sees it, so it need not be a real GPU's.
     ungranted = host.nodes[0].major, max(other.minor for other in host.gpus) + 1
     explain = f"gpu-runtime-ctl explain -e NVIDIA_VISIBLE_DEVICES={device}"
 
     with tempfile.TemporaryDirectory(prefix="gpu-runtime-doctor-") as scratch:
+        bundle = probe.make_bundle(Path(scratch), device, script, ungranted)
+        probe_rootfs.add_cuda_probe(bundle / "rootfs")
         try:
-            result = probe.run_bundle(
-                host.config, probe.make_bundle(Path(scratch), device, script, ungranted), SECONDS
-            )
+            result = probe.run_bundle(host.config, bundle, SECONDS)
         except subprocess.TimeoutExpired:
             cause = f"the probe container did not end within {SECONDS} s"
             yield failure("probe.hung", cause, "The driver's log may say why.", "sudo dmesg | grep NVRM")
             return
     if result.returncode or expected not in result.stdout:
-        said = " ".join((result.stderr + result.stdout).split()) or f"exit status {result.returncode}"
+        said = probe.last_words(result)
         yield failure(
             "probe.failed", f"a container with GPU {device} failed: {said}", "See what it is given.", explain
         )
-    elif "Operation not permitted" not in result.stdout:
+    elif probe.REFUSED not in result.stdout:
         cause = "the kernel did not refuse the container a GPU node that it was not granted"
         yield failure("probe.not-confined", cause, "Check that the low-level runtime applies device rules.")
+    elif has_cuda and (cuda := read_result(result)).error:
+        yield failure("probe.cuda-failed", f"in a container with GPU {device}, {cuda.error}", cuda.cure)
     else:
-        yield ok("probe.ok", f"a container saw GPU {device}, and was refused a node that it was not granted")
+        did = "started CUDA on" if has_cuda else "saw"
+        yield ok("probe.ok", f"a container {did} GPU {device}, and was refused a node that it was not granted")

@@ -4,11 +4,6 @@
 #ifdef CUDA
 enum { CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE };
 
-EXPORT int cuInit(unsigned flags)
-{
-    return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
-}
-
 EXPORT int cuDriverGetVersion(int *version)
 {
     if (!version)
@@ -18,7 +13,12 @@ EXPORT int cuDriverGetVersion(int *version)
 }
 
 #ifdef __LP64__
-#include "cuda_memory.h"
+#include "cuda_devices.h"
+#else
+EXPORT int cuInit(unsigned flags)
+{
+    return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
 #endif
 #endif
 
