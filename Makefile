@@ -14,7 +14,7 @@ DEMO_PACKAGES = python3-venv runc=runc gcc=cc libc6-dev
 TEST_PACKAGES = $(DEMO_PACKAGES) crun=crun busybox-static=busybox python3-dev libcap-dev musl-tools=musl-gcc strace=strace \
 	$(if $(filter x86_64,$(shell uname -m)),gcc-multilib)
 
-.PHONY: demo test e2e deb rpm dist lint benchmark bytecode clean
+.PHONY: demo test e2e deb rpm dist kit lint benchmark bytecode clean
 
 demo: $(VENV)/.demo
 	@$(AS_ROOT) $(BIN)/gpu-runtime-ctl demo
@@ -28,6 +28,7 @@ e2e: bytecode
 	scripts/fetch-kubernetes
 	scripts/fetch-upgrade-wheels $(BIN)/python
 	packaging/build-dist
+	packaging/build-kit
 	$$(scripts/as-root) packaging/fetch-test-root
 	$(PYTEST) -m '$(SLOW)' -n $(E2E_WORKERS) --dist loadgroup $(ARGS)
 
@@ -43,6 +44,9 @@ rpm:
 
 dist:
 	packaging/build-dist
+
+kit:
+	packaging/build-kit
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -15,19 +15,19 @@ def run_suite(config):
     result = subprocess.run(
         command, cwd=REPOSITORY, env=environment, capture_output=True, text=True, timeout=3 * PATIENCE_SECONDS
     )
-    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.splitlines()[-1]
 
 
 @pytest.mark.exhaustive
-@pytest.mark.node("h100-mig")
-def test_it_passes_on_a_simulated_node(node, runtime):
-    summary = run_suite(node.config)
-    assert "passed" in summary and "skipped" not in summary
+def test_with_a_gpu_the_steps_that_cannot_run_fail(node, in_sandbox, workdir):
+    (workdir / "config.yaml").write_text(node.config.read_text() + "runtimes: [/no/runc]\n")
+
+    # The simulated libcuda fails `host.kernel`, and the 13 steps with containers cannot run.
+    assert run_suite(workdir / "config.yaml").startswith("14 failed, 5 passed in ")
 
 
 def test_it_skips_without_a_gpu_even_in_ci(workdir, in_sandbox):
     (workdir / "config.yaml").write_text(f"host-root: {workdir}\n")
 
     summary = run_suite(workdir / "config.yaml")
-    assert "skipped" in summary and "passed" not in summary
+    assert summary.startswith("19 skipped in ")

@@ -91,7 +91,9 @@ class Cuda:
         if number:
             text = c_char_p()
             self._function("cuGetErrorName")(number, byref(text))
-            raise CudaError(f"{name} returned {(text.value or b'an unknown error').decode()} ({number})", number)
+            raise CudaError(
+                f"{name} returned {(text.value or b'an unknown error').decode()} ({number})", number
+            )
 
     def _function(self, name: str) -> Any:
         try:

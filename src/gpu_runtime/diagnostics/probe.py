@@ -77,7 +77,9 @@ def make_spec(devices: str, script: str, ungranted: Sequence[tuple[int, int]] = 
 
 def call_wrapper(config: str, *arguments: str, seconds: float = _SECONDS) -> subprocess.CompletedProcess[str]:
     """Runs this installation's `gpu-runtime` with the given configuration, and captures what it prints."""
-    return capture([*python_command("gpu_runtime.cli.wrapper"), *arguments], seconds, GPU_RUNTIME_CONFIG=config)
+    return capture(
+        [*python_command("gpu_runtime.cli.wrapper"), *arguments], seconds, GPU_RUNTIME_CONFIG=config
+    )
 
 
 def capture(command: Sequence[str], seconds: float, **variables: str) -> subprocess.CompletedProcess[str]:

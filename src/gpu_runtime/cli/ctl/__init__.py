@@ -21,6 +21,7 @@ _COMMANDS = {
     "list": ("gpus", "list_gpus"),
     "explain": ("explain", "explain"),
     "doctor": ("doctor", "doctor"),
+    "selftest": ("selftest", "selftest"),
     "ps": ("ps", "ps"),
     "config": ("config", "config"),
     "install": ("install", "install"),

@@ -69,9 +69,7 @@ def print_finding(check: str, finding: Finding, name_width: int = _NAME_WIDTH) -
     indent = " " * (_STATUS_WIDTH + name_width)
     if not sys.stdout.isatty():
         lines = filter(None, [cause + tag, cure, command and f"$ {command}"])
-        print(
-            f"{finding.status:{_STATUS_WIDTH}}{check:{name_width}}" + f"\n{indent}".join(lines), flush=True
-        )
+        print(f"{finding.status:{_STATUS_WIDTH}}{check:{name_width}}" + f"\n{indent}".join(lines), flush=True)
         return
 
     from rich.console import Console

@@ -58,5 +58,7 @@ def _write(path: Path, text: str, mode: str) -> None:
             file.write(text)
     except OSError as error:
         raise Refusal(
-            f"cannot write the report {reason(error)}", cure="Choose another --report.", code="command.bad-flag"
+            f"cannot write the report {reason(error)}",
+            cure="Choose another --report.",
+            code="command.bad-flag",
         ) from error

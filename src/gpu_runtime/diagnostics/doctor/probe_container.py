@@ -65,4 +65,6 @@ def check_probe(host: Host) -> Iterator[Finding]:
         yield failure("probe.cuda-failed", f"in a container with GPU {device}, {cuda.error}", cuda.cure)
     else:
         did = "started CUDA on" if has_cuda else "saw"
-        yield ok("probe.ok", f"a container {did} GPU {device}, and was refused a node that it was not granted")
+        yield ok(
+            "probe.ok", f"a container {did} GPU {device}, and was refused a node that it was not granted"
+        )

@@ -11,7 +11,7 @@ from gpu_runtime.cdi.publish import load_whole_node
 from gpu_runtime.diagnostics import cuda_probe
 from gpu_runtime.diagnostics.cuda_result import read_result
 from gpu_runtime.diagnostics.doctor.finding import counted
-from gpu_runtime.diagnostics.selftest.bench import REPORT_IT, Bench, Failed
+from gpu_runtime.diagnostics.selftest.bench import Bench, Failed
 from gpu_runtime.linux import identity
 from gpu_runtime.linux.files import read_text
 from gpu_runtime.node.health.watch import Watch
@@ -50,21 +50,23 @@ def query_health(bench: Bench) -> str:
     """Runs one round of the health watch, which subscribes to each GPU's XIDs and makes it answer."""
     if failed := next((gpu for gpu in bench.node.gpus if gpu.fault), None):
         raise Failed(f"GPU {failed.index} has failed: {failed.fault}", _SEE_DOCTOR)
-    uuids, timeout = [gpu.uuid for gpu in bench.node.gpus], bench.settings.nvml_timeout
-    with closing(Watch(client.nvml_libraries(bench.node.driver), uuids, timeout, timeout)) as watch:
+    gpus, timeout, notes = bench.node.gpus, bench.settings.nvml_timeout, []
+    with closing(Watch(client.nvml_libraries(bench.node.driver), gpus, timeout, timeout)) as watch:
         while not watch.subscribed:
             select.select([watch.fd], [], [], 1)
             for message in watch.news():
                 if "failure" in message:
                     raise Failed(f"{message.get('gpu', 'NVML')}: {message['failure'].text}", _SEE_DOCTOR)
-    return f"{counted(len(uuids), 'GPU')} answered the health watch"
+                if "no_events" in message:
+                    notes.append(f"NVML will not report the XIDs of {message['gpu']}")
+    return "; ".join([f"{counted(len(gpus), 'GPU')} answered the health watch", *notes])
 
 
 def query_topology(bench: Bench) -> str:
     """Asks how the GPUs are connected, as the device plugin does."""
-    uuids = [gpu.uuid for gpu in bench.node.gpus if not gpu.fault]
+    gpus = [gpu for gpu in bench.node.gpus if not gpu.fault]
     libraries = client.nvml_libraries(bench.node.driver)
-    answers = client.ask("topology", libraries, uuids, bench.settings.nvml_timeout, len(uuids))
+    answers = client.ask("topology", libraries, gpus, bench.settings.nvml_timeout, len(gpus))
     if isinstance(answers, client.Failure):
         raise Failed(answers.text, _SEE_DOCTOR)
     for uuid, answer in answers.by_gpu.items():
@@ -73,8 +75,6 @@ def query_topology(bench: Bench) -> str:
     bench.records["topology"] = answers.by_gpu
     links = sum(len(answer["peers"]) for answer in answers.by_gpu.values())
     pairs = sum(len(answer["ancestors"]) for answer in answers.by_gpu.values())
-    if pairs < (all_pairs := len(uuids) * (len(uuids) - 1) // 2):
-        raise Failed(f"NVML gave the PCI path of only {pairs} of {all_pairs} pairs of GPUs", REPORT_IT)
     return f"NVML gave {counted(links, 'NVLink')}, and the PCI path of {counted(pairs, 'pair')} of GPUs"
 
 

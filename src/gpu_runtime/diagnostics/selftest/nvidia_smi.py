@@ -83,5 +83,7 @@ def _ask(bench: Bench, *arguments: str) -> str:
     process = bench.run_with_driver([program, *arguments])
     bench.records.setdefault("nvidia_smi", {})[" ".join(arguments)] = process.stdout
     if process.returncode:
-        raise Failed(f"nvidia-smi {arguments[0]} failed: {last_words(process)}", "Run `gpu-runtime-ctl doctor`.")
+        raise Failed(
+            f"nvidia-smi {arguments[0]} failed: {last_words(process)}", "Run `gpu-runtime-ctl doctor`."
+        )
     return process.stdout

@@ -31,7 +31,8 @@ def make_report(bench: Bench, outcomes: Sequence[Outcome]) -> Any:
         "conclusion": conclusion,
         "system": {"kernel": system.release, "machine": system.machine, "python": platform.python_version()},
         "steps": [
-            {"step": step, **finding._asdict(), "seconds": round(seconds, 3)} for step, finding, seconds in outcomes
+            {"step": step, **finding._asdict(), "seconds": round(seconds, 3)}
+            for step, finding, seconds in outcomes
         ],
         "gpus": node and node.gpus,
         "driver": node and node.driver,
