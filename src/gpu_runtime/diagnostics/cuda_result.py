@@ -41,6 +41,8 @@ class CudaResult:
 
     @property
     def cure(self) -> str:
+        if not self.seconds:  # it called nothing
+            return "Check that the driver has its libcuda, and all that that library needs."
         return _CURES.get(self.number, _SEE_THE_LOG)
 
 

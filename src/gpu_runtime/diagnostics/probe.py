@@ -19,7 +19,7 @@ REFUSED = "Operation not permitted"
 _SECONDS = 300
 _MOST_CHARACTERS = 1000
 # The file systems that every engine gives a container. libcuda reads /sys, and keeps files in /dev/shm.
-_MOUNTS = (
+_MOUNTS: tuple[tuple[str, str, list[str]], ...] = (
     ("/proc", "proc", []),
     ("/dev", "tmpfs", ["nosuid", "mode=755"]),
     ("/dev/shm", "tmpfs", ["nosuid", "nodev", "mode=1777"]),
