@@ -182,11 +182,36 @@ def test_refusals_name_the_cause_and_change_nothing(generate, spec_dirs, make_co
     assert "both define" in message(naming("0"))
 
 
-def test_a_spec_with_outdated_device_numbers_is_refused(generate, make_container, node):
-    generate()
+def test_outdated_device_numbers_are_corrected_by_the_wrapper(spec_dirs, run_container, launcher, node):
+    uvm = {"path": "/dev/nvidia-uvm", "type": "c", "major": node.majors["nvidia-uvm"], "minor": 0}
+    vendor_spec(spec_dirs[0] / "theirs.json", {"deviceNodes": [uvm]})
     node.load_driver(node.driver_version, new_majors=True)
 
-    assert "the CDI spec is out of date" in make_container(env=naming("0")).hook_refusal()
+    container = run_container(edit=annotating("example.com/card=a"))
+
+    assert int(container.sh("stat -c %t /dev/nvidia-uvm"), 16) == node.majors["nvidia-uvm"] != uvm["major"]
+    assert "a CDI spec is out of date" in json.dumps(launcher.records(container.id))
+
+
+def test_outdated_device_numbers_from_an_engine_are_refused(
+    generate, make_container, launcher, runtime, node
+):
+    generate()
+    container = make_container(env=naming("0"), program=runtime.path)
+    container.bundle.config.write_text(launcher.run("--dry-run", "--bundle", container.bundle.path).stdout)
+    node.load_driver(node.driver_version, new_majors=True)
+
+    assert "the CDI spec is out of date" in container.hook_refusal()
+
+
+def test_an_id_can_stand_beside_cdi_names(spec_dirs, run_container, launcher, node):
+    vendor_spec(spec_dirs[0] / "theirs.json", {"env": ["THEIRS=yes"]})
+    launcher.configure({"cdi-allowed-kinds": ["*"]})
+
+    container = run_container(env={"NVIDIA_VISIBLE_DEVICES": "0,nvidia.com/gpu=1,example.com/card=a"})
+
+    assert container.listdir("/proc/driver/nvidia/gpus") == {gpu.bus_id for gpu in node.gpus[:2]}
+    assert container.sh("echo $THEIRS") == "yes\n"
 
 
 @pytest.mark.every_cgroup

@@ -70,6 +70,8 @@ def remove_links(root: Root, image: Image, keep: tuple[Link, ...] = ()) -> None:
     """Removes our links, but those in `keep`, from the usual places, and brings back what each displaced."""
     wanted = {link.target for link in keep}
     data = [os.path.dirname(f"{base}/{name}") for name, (base, _) in contents.DATA_FILES.items()]
+    data += [f"{base}/{contents.VULKAN_DIR}" for base in contents.VULKAN_BASES]
+    data += [contents.WINE_DIR, *contents.NIX_DIRS.values()]
     firmware = [f"/lib/firmware/nvidia/{version}" for version in root.names("/lib/firmware/nvidia")[:64]]
     sockets = [os.path.dirname(f"/var/run/{name}") for name in contents.SOCKETS]
     bases = (image.library_dir, image.library32_dir)

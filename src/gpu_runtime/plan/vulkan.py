@@ -41,6 +41,8 @@ def fit_manifests(
         if sizes == {32} and _sizes_served(library, image) == {64}:
             warnings.append(f"32-bit programs get no Vulkan: in this image, {library} is a 64-bit library.")
             return None
+        if earlier := next((path for path, target in image.vulkan_manifests if target == link.target), None):
+            return link._replace(path=earlier)
         rivals = [path for path, served in theirs.items() if served & sizes]
         if not rivals or link.path in named or os.path.dirname(link.path) in named:
             return link

@@ -59,9 +59,11 @@ def edit_spec(
 
     # CDI devices go in first, so that the planner sees their mounts among the container's own.
     if requested.cdi_names:
+        from gpu_runtime.cdi.numbers import with_true_numbers
         from gpu_runtime.cdi.registry import load_registry, resolve
 
         edits = resolve(load_registry(settings.cdi_spec_dirs, settings.state_dir), requested.cdi_names)
+        edits = with_true_numbers(edits, settings.host_root, progress.warnings)
         apply_edits(editor, edits, bundle.container(dry_run=dry_run))
         if edits.mounts:
             sort_mounts(editor)
@@ -124,12 +126,12 @@ def _proc_hook(container: Container, stage: Stage) -> Hook:
     mount = next(
         (path for path in _MOUNT_PROGRAMS if os.path.isfile(path) and not os.path.islink(path)), None
     )
-    if mount and _root_can_reach(container, stage):
+    if mount and not container.limits.are_tight and _root_can_reach(container, stage):
         flags = ("--no-mtab", "--no-canonicalize", "--internal-only", "--all", "--fstab", stage.fstab)
         return Hook(
             "createContainer", "/bin/sh", (*_AFTER_READING_STDIN, mount, *flags), _HOOK_ENV, reason=why
         )
-    # Our own hook is slower, but it needs no util-linux, and keeps the runtime's privileges.
+    # Our own hook is slower, but it needs no util-linux, and runs with the runtime's privileges and limits.
     from gpu_runtime.linux.python import python_command
 
     command = (*python_command("gpu_runtime.cli.hook"), "mount", container.rootfs, stage.fstab)

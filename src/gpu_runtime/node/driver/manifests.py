@@ -27,7 +27,8 @@ def named_library(root: Root, path: str) -> str:
 def vulkan_manifests(root: Root, directories: list[str]) -> dict[str, str]:
     """Finds the Vulkan manifests that name NVIDIA's driver, and gives each one's library by its path.
 
-    They are known by what they say, because every distribution names them differently.
+    They are known by what they say, because every distribution names them differently. A link that an
+    earlier grant left in an image leads nowhere yet, and its target stands in place of the library.
     """
     found = {}
     for directory in (os.path.join(base, contents.VULKAN_DIR) for base in directories):
@@ -36,4 +37,6 @@ def vulkan_manifests(root: Root, directories: list[str]) -> dict[str, str]:
             library = named_library(root, path)
             if contents.stem(os.path.basename(library)) in contents.VULKAN_LIBRARIES:
                 found[path] = library
+            elif not library and (target := root.real_path(path)).endswith(tuple(contents.VULKAN_MANIFESTS)):
+                found[path] = target
     return found
