@@ -9,12 +9,12 @@ class Brand(NamedTuple):
     """How NVIDIA's programs spell one of NVML's brands."""
 
     container_cli: str
-    """In `nvidia-container-cli info`."""
+    """In `nvidia-container-cli info`, and, in any case, in NVIDIA_REQUIRE_*."""
     dra: str
     """In a ResourceSlice."""
 
 
-# By the spelling of NVIDIA_REQUIRE_*, which `Gpu.brand` has. The order is that of nvmlBrandType_t.
+# By the spelling that `Gpu.brand` has. The order is that of nvmlBrandType_t.
 BRANDS = {
     "unknown": Brand("Unknown", "Unknown"),
     "quadro": Brand("Quadro", "Quadro"),
@@ -33,6 +33,10 @@ BRANDS = {
     "nvidia": Brand("Nvidia", "Nvidia"),
     "geforcertx": Brand("GeForceRTX", "GeForceRTX"),
     "titanrtx": Brand("TitanRTX", "TitanRTX"),
+    # These are in nvidia-ml-py 13.620. libnvidia-container has no names for them.
+    "dla": Brand("Unknown", "NvidiaDLA"),
+    "vgamedev": Brand("Unknown", "NvidiaVGameDev"),
+    "npu": Brand("Unknown", "NvidiaNPU"),
 }
 # CUDA's forward-compatibility libraries fail on these, with error 804.
 CONSUMER_BRANDS = ("geforce", "geforcertx", "titan", "titanrtx", "nvs")
@@ -218,6 +222,11 @@ class Node(NamedTuple):
 
 def gpu_path(gpu: Gpu | ProcfsGpu) -> str:
     return f"/dev/nvidia{gpu.minor}"
+
+
+def nvml_bus_id(bus_id: str) -> str:
+    """Gives a bus id as NVML does, which is always with function 0 (NVML_DEVICE_PCI_BUS_ID_FMT in nvml.h)."""
+    return bus_id.partition(".")[0] + ".0"
 
 
 def imex_path(channel: int) -> str:

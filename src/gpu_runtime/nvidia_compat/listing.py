@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.node import procfs
-from gpu_runtime.node.model import BRANDS, Node, imex_path, mig_capabilities
+from gpu_runtime.node.model import BRANDS, Node, imex_path, mig_capabilities, nvml_bus_id
 from gpu_runtime.plan.devices import node_paths, shared_devices
 from gpu_runtime.plan.select import select_accelerators
 from gpu_runtime.request.model import Request
@@ -20,7 +20,7 @@ def info(node: Node, *, csv: bool) -> str:
             "Model": gpu.name,
             "Brand": BRANDS[gpu.brand].container_cli,
             "GPU UUID": gpu.uuid,
-            "Bus Location": gpu.bus_id.rjust(16, "0"),
+            "Bus Location": nvml_bus_id(gpu.bus_id).rjust(16, "0"),
             "Architecture": gpu.compute_capability,
         }
         for gpu in node.gpus

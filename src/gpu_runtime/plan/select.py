@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal, listed
-from gpu_runtime.node.model import Accelerator, Gpu, Node, accelerators_of
+from gpu_runtime.node.model import BRANDS, Accelerator, Gpu, Node, accelerators_of, nvml_bus_id
 from gpu_runtime.plan.devices import node_paths
 from gpu_runtime.request.model import DeviceId, Request
 from gpu_runtime.request.requirements import Facts, check_requirement
@@ -67,7 +67,12 @@ def names_of(accelerator: Accelerator) -> list[str]:
 
 def index_by_name(gpus: tuple[Gpu, ...]) -> dict[str, Accelerator]:
     """Maps each `DeviceId.key` that this node answers to onto its accelerator."""
-    return {
+    # nvidia-smi prints function 0 for any GPU. That names it too, unless it shares its slot.
+    slots = [nvml_bus_id(gpu.bus_id) for gpu in gpus]
+    by_slot = {
+        slot: Accelerator(gpu) for slot, gpu in zip(slots, gpus, strict=True) if slots.count(slot) == 1
+    }
+    return by_slot | {
         name.lower(): accelerator for accelerator in accelerators_of(gpus) for name in names_of(accelerator)
     }
 
@@ -130,5 +135,6 @@ def requirement_subjects(node: Node, accelerators: tuple[Accelerator, ...]) -> d
     of_node = Facts(node.cuda_version, node.driver.version)
     kinds: dict[Facts, Gpu] = {}
     for gpu, _ in accelerators:
-        kinds.setdefault(of_node._replace(arch=gpu.compute_capability, brand=gpu.brand), gpu)
+        brand = BRANDS[gpu.brand].container_cli.lower()
+        kinds.setdefault(of_node._replace(arch=gpu.compute_capability, brand=brand), gpu)
     return {f"GPU {gpu.index} ({gpu.name})": facts for facts, gpu in kinds.items()} or {"this node": of_node}

@@ -27,6 +27,8 @@ class Layout(NamedTuple):
     node_group: int = 0
     # Libraries with a stable SONAME live in this subdirectory, and are reached through /etc/alternatives.
     alternatives_subdirectory: str | None = None
+    # The Xorg modules live here, and only their unversioned names are linked into Xorg's directories.
+    xorg_alternatives: str | None = None
     # Programs are linked from /usr/bin through /etc/alternatives.
     program_alternatives: bool = False
     # The usable libnvidia-tls is in tls/, and one for older kernels sits beside the other libraries.
@@ -74,6 +76,8 @@ LAYOUTS = {
         xorg_drivers="usr/lib/xorg/modules/drivers",
         xorg_extensions="usr/lib/xorg/modules/extensions",
         alternatives_subdirectory="nvidia/current",
+        # As the postinst scripts of nvidia-alternative and glx-alternative-nvidia link them.
+        xorg_alternatives="usr/lib/nvidia/current",
         program_alternatives=True,
     ),
     "ubuntu-old": Layout(

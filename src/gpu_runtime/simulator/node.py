@@ -12,7 +12,7 @@ from gpu_runtime.simulator import device_nodes, mig, modules, nvml_state, procfs
 from gpu_runtime.simulator.errors import SimulatorError, check_choice
 from gpu_runtime.simulator.package import Package
 from gpu_runtime.simulator.profiles import PROFILES
-from gpu_runtime.simulator.state import PRIVATE_DIR, Fault, Gpu, State, load_state
+from gpu_runtime.simulator.state import PRIVATE_DIR, Fabric, Fault, Gpu, OptionalQuery, State, load_state
 
 CONFIG_FILE = "config.yaml"
 
@@ -93,6 +93,20 @@ class SimulatedNode:
                 state.init_fault = fault
             else:
                 state.gpus[gpu_index] = replace(_find_gpu(state, gpu_index), fault=fault)
+
+    def set_fabric(self, gpu_index: int, fabric: Fabric | None) -> None:
+        """Sets how far a GPU has got in registering with Fabric Manager. With None it has no fabric."""
+        if fabric is not None:
+            check_choice("fabric state", fabric, get_args(Fabric))
+        with self._changing() as state:
+            state.gpus[gpu_index] = replace(_find_gpu(state, gpu_index), fabric=fabric)
+
+    def set_unsupported(self, gpu_index: int, queries: Sequence[OptionalQuery]) -> None:
+        """Makes NVML answer NOT_SUPPORTED to these, as nvml.h allows. A GB10 does so for its memory."""
+        for query in queries:
+            check_choice("query", query, get_args(OptionalQuery))
+        with self._changing() as state:
+            state.gpus[gpu_index] = replace(_find_gpu(state, gpu_index), unsupported=tuple(queries))
 
     def set_delay(self, seconds_per_gpu: float) -> None:
         """Makes nvmlInit slow, as it is when it has to wake idle GPUs."""

@@ -17,11 +17,20 @@ _MAX_MIG_DEVICES, _MAX_MIG_PROFILES, _MAX_NVLINKS, _MAX_XIDS = 7, 16, 18, 1024
 _HEADER = struct.Struct("<8s32s5I")
 _MIG_PROFILE = struct.Struct("<24s7I")
 _MIG_DEVICE = struct.Struct("<48s6I")
-_GPU = struct.Struct(f"<48s64s15I{_MAX_NVLINKS}I")
+_GPU = struct.Struct(f"<48s64s15I{_MAX_NVLINKS}I4I")
 _XID = struct.Struct("<4I")
 _GPU_RECORD_SIZE = _GPU.size + _MAX_MIG_DEVICES * _MIG_DEVICE.size
 
 _FAULTS = {None: 0, "lost": 1, "hang": 2, "crash": 3, "unlisted": 4}
+# NVML_GPU_FABRIC_STATE_*, and a status. The pairs are those of subdeviceCtrlCmdGetGpuFabricProbeInfo in the driver.
+_FABRIC_STATES = {
+    None: (0, 0),
+    "not-started": (1, 0),
+    "in-progress": (2, 0),
+    "registered": (3, 0),
+    "degraded": (3, 3),
+    "failed": (3, 999),
+}
 _BRANDS = {"GeForce": 5, "Nvidia": 14}
 _ARCHITECTURES = {"Ampere": 7, "Hopper": 9}
 
@@ -92,6 +101,9 @@ def _encode_gpu(gpu: Gpu, model: Model) -> bytes:
         len(gpu.nvlink_peers),
         *gpu.nvlink_peers,
         *[0] * (_MAX_NVLINKS - len(gpu.nvlink_peers)),
+        *_FABRIC_STATES[gpu.fabric],
+        "memory" in gpu.unsupported,
+        "events" in gpu.unsupported,
     )
     return (fixed + b"".join(map(_encode_mig_device, gpu.mig_devices))).ljust(_GPU_RECORD_SIZE, b"\0")
 

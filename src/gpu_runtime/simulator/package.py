@@ -160,6 +160,10 @@ class Package:
         drivers, extensions = map(self._expand, (self._layout.xorg_drivers, self._layout.xorg_extensions))
         image = compile_library("stub.c")
         glx = f"libglxserver_nvidia.so.{self._version}"
+        if home := self._layout.xorg_alternatives:
+            for directory, name in ((drivers, "nvidia_drv.so"), (extensions, "libglxserver_nvidia.so")):
+                self._add_alternative(f"{directory}/{name}", name, f"{home}/{name}")
+            drivers = extensions = home
         self.entries[f"{drivers}/nvidia_drv.so"] = self._finish_library(image, "nvidia_drv.so")
         self.entries[f"{extensions}/{glx}"] = self._finish_library(image, glx)
         self.entries[f"{extensions}/libglxserver_nvidia.so"] = Symlink(glx)

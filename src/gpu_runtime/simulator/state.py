@@ -13,6 +13,8 @@ PRIVATE_DIR = ".simulator"
 STATE_FILE = f"{PRIVATE_DIR}/state.json"
 
 Fault = Literal["lost", "hang", "crash", "unlisted"]
+Fabric = Literal["not-started", "in-progress", "registered", "degraded", "failed"]
+OptionalQuery = Literal["memory", "events"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Gpu:
     mig_enabled: bool = False
     mig_devices: tuple[MigDevice, ...] = ()
     fault: Fault | None = None
+    fabric: Fabric | None = None
+    unsupported: tuple[OptionalQuery, ...] = ()
 
 
 @dataclass

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from gpu_runtime.base.errors import Refusal, listed
-from gpu_runtime.diagnostics.doctor.finding import Finding, counted, failure, ok, refused, skipped, warning
+from gpu_runtime.diagnostics.doctor.finding import (
+    FAILURE,
+    Finding,
+    counted,
+    failure,
+    ok,
+    refused,
+    skipped,
+    warning,
+)
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import files, identity
 from gpu_runtime.linux.processes import list_processes, others_are_hidden
 from gpu_runtime.node import procfs
+from gpu_runtime.node.nvml.client import ask_about_each, nvml_libraries
 from gpu_runtime.node.nvml.gpus import describe_all
 from gpu_runtime.node.platforms.nvidia_linux import find_services
 
@@ -104,20 +115,50 @@ def _count_switches(root: str) -> int:
 
 
 def check_fabric(host: Host) -> Iterator[Finding]:
-    """Checks that Fabric Manager runs on an NVSwitch node. Without it nvidia-smi works, and CUDA does not."""
-    root = host.settings.host_root
-    proc, switches = files.under(root, "/proc"), _count_switches(root)
-    if not switches:
-        yield ok("fabric.ok", "no NVSwitch, so Fabric Manager is not needed")
-    elif any(process.name == _FABRIC_MANAGER for process in list_processes(proc)):
-        yield ok("fabric.ok", f"Fabric Manager runs, for {counted(switches, 'NVSwitch chip')}")
-    elif others_are_hidden(proc):
-        yield skipped("fabric.unseen", "cannot see whether Fabric Manager runs", "Run doctor as root.")
-    else:
+    """Checks that the GPUs of an NVSwitch node can use it. Until they can, nvidia-smi works and CUDA does not.
+
+    Up to Hopper the switches are on the PCI bus. From Hopper on each GPU tells NVML whether it has registered,
+    which alone covers the switches of HGX B200, behind ConnectX bridges, and those of GB200, in other trays.
+    """
+    switches = _count_switches(host.settings.host_root)
+    daemon = _check_fabric_manager(host.settings.host_root, switches) if switches else None
+    answers = _ask_about_fabric(host)
+    members = {gpu: answer["problem"] for gpu in host.gpus if (answer := answers.get(gpu.uuid))}
+    problems = [f"GPU {gpu.index} ({problem})" for gpu, problem in members.items() if problem]
+    if problems and not (daemon and daemon.status == FAILURE):
         yield failure(
-            "fabric.not-running",
-            f"the node has {counted(switches, 'NVSwitch chip')} but Fabric Manager is not running, "
-            "so CUDA fails with error 802",
-            f"Install it in the driver's exact version, {procfs.driver_version(root)}, and start it.",
-            "sudo systemctl enable --now nvidia-fabricmanager",
+            "fabric.not-registered",
+            f"CUDA fails with error 802 on GPUs that have not joined the NVLink fabric: {listed(problems)}",
+            "Run Fabric Manager in the driver's exact version, on B200 and later with nvlsm. Its log says why "
+            "a GPU has not joined.",
+            "sudo journalctl -u nvidia-fabricmanager",
         )
+    elif daemon:
+        yield daemon
+    elif members:
+        yield ok("fabric.ok", f"the NVLink fabric has registered {counted(len(members), 'GPU')}")
+    elif answers:
+        yield ok("fabric.ok", "no NVSwitch, so Fabric Manager is not needed")
+    else:
+        yield skipped("fabric.skipped", "waits for a GPU that answers NVML")
+
+
+def _ask_about_fabric(host: Host) -> dict[str, Any]:
+    working = [gpu for gpu in host.gpus if not gpu.fault]
+    if not host.driver or not working:
+        return {}
+    return ask_about_each("fabric", nvml_libraries(host.driver), working, host.settings.nvml_timeout)
+
+
+def _check_fabric_manager(root: str, switches: int) -> Finding:
+    proc, chips = files.under(root, "/proc"), counted(switches, "NVSwitch chip")
+    if any(process.name == _FABRIC_MANAGER for process in list_processes(proc)):
+        return ok("fabric.ok", f"Fabric Manager runs, for {chips}")
+    if others_are_hidden(proc):
+        return skipped("fabric.unseen", "cannot see whether Fabric Manager runs", "Run doctor as root.")
+    return failure(
+        "fabric.not-running",
+        f"the node has {chips} but Fabric Manager is not running, so CUDA fails with error 802",
+        f"Install it in the driver's exact version, {procfs.driver_version(root)}, and start it.",
+        "sudo systemctl enable --now nvidia-fabricmanager",
+    )

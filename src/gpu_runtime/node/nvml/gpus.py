@@ -8,7 +8,7 @@ from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.files import under
 from gpu_runtime.node import procfs
-from gpu_runtime.node.model import Driver, Gpu, GpuReport, MigDevice, ProcfsGpu, gpu_path
+from gpu_runtime.node.model import Driver, Gpu, GpuReport, MigDevice, ProcfsGpu, gpu_path, nvml_bus_id
 from gpu_runtime.node.nvml import client
 from gpu_runtime.node.nvml.client import Answers, Failure
 from gpu_runtime.node.view import caller_view, narrow
@@ -59,8 +59,8 @@ def match_with_procfs(
     """
     described = [answer for answer in answers if not isinstance(answer, Failure)]
     failure_count = len(answers) - len(described)
-    slots = {_pci_slot(answer["bus_id"]) for answer in described}
-    undescribed = [gpu for gpu in listed if _pci_slot(gpu.bus_id) not in slots]
+    bus_ids = {answer["bus_id"] for answer in described}
+    undescribed = [gpu for gpu in listed if gpu.bus_id not in bus_ids]
     if len(undescribed) > failure_count:
         # Inside a container, NVML omits the GPUs that were not granted. Those have no node, and are not ours.
         undescribed = [gpu for gpu in undescribed if os.path.exists(under(dev_root, gpu_path(gpu)))]
@@ -75,9 +75,17 @@ def match_with_procfs(
     ]
 
 
-def _pci_slot(bus_id: str) -> str:
-    """Drops the PCI function, which NVML does not report."""
-    return bus_id.rpartition(".")[0]
+def _with_real_function(host_root: str, bus_ids: list[str], answer: dict[str, Any]) -> dict[str, Any]:
+    """Gives an answer the bus id that procfs and sysfs have. NVML's always ends in function 0.
+
+    Only where GPUs share a slot, as in some virtual machines, is procfs read to tell them apart by their minors.
+    """
+    in_slot = [bus_id for bus_id in bus_ids if nvml_bus_id(bus_id) == answer["bus_id"]]
+    if len(in_slot) > 1:
+        in_slot = [
+            bus_id for bus_id in in_slot if procfs.information(host_root, bus_id).minor == answer["minor"]
+        ]
+    return answer | {"bus_id": in_slot[0]} if in_slot else answer
 
 
 def _was_not_asked(answer: object) -> bool:
@@ -98,11 +106,17 @@ def _failed_gpu(settings: Settings, index: int, failure: Failure, known: ProcfsG
 
 
 def _ask(settings: Settings, driver: Driver, gpus: Sequence[Gpu] | None) -> Answers:
-    gpu_count = len(procfs.bus_ids(settings.host_root))
-    answers = client.ask("describe", client.nvml_libraries(driver), gpus, settings.nvml_timeout, gpu_count)
+    bus_ids = procfs.bus_ids(settings.host_root)
+    answers = client.ask("describe", client.nvml_libraries(driver), gpus, settings.nvml_timeout, len(bus_ids))
     if isinstance(answers, Failure):
         raise _refusal(driver, answers)
-    return answers
+    by_gpu = {
+        gpu: answer
+        if isinstance(answer, Failure)
+        else _with_real_function(settings.host_root, bus_ids, answer)
+        for gpu, answer in answers.by_gpu.items()
+    }
+    return answers._replace(by_gpu=by_gpu)
 
 
 def _refusal(driver: Driver, failure: Failure) -> Refusal:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from gpu_runtime.node.model import BRANDS
+from gpu_runtime.node.model import BRANDS, nvml_bus_id
 
 T = TypeVar("T")
 Question = dict[str, Any]
@@ -80,7 +80,7 @@ def _handle_of(gpu: int | str, question: Question) -> Any:
     if isinstance(gpu, int):
         return pynvml.nvmlDeviceGetHandleByIndex(gpu)
     try:
-        handle = pynvml.nvmlDeviceGetHandleByPciBusId(question["bus_ids"][gpu])
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(nvml_bus_id(question["bus_ids"][gpu]))
         if pynvml.nvmlDeviceGetUUID(handle) == gpu:
             return handle
     except pynvml.NVMLError as error:
@@ -212,6 +212,20 @@ def _mig_details(parent: Any, handle: Any) -> dict[str, Any]:
     }
 
 
+def _fabric(handle: Any, _: Question) -> dict[str, Any] | None:
+    """Tells whether a GPU has joined its NVLink fabric, and if not, why. Gives None if it expects no fabric."""
+    info = pynvml.c_nvmlGpuFabricInfo_t()
+    _optional(lambda: pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info)), None)
+    if info.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
+        return None
+    if info.state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:
+        return {"problem": "it is still waiting"}
+    # The driver says this of a GPU that never asked to join (subdeviceCtrlCmdGetGpuFabricProbeInfo).
+    if info.status == pynvml.NVML_ERROR_NOT_SUPPORTED:
+        return None
+    return {"problem": str(pynvml.NVMLError(info.status)) if info.status else ""}
+
+
 def _topology(handle: Any, question: Question) -> dict[str, Any]:
     """Gives the far end of each NVLink, and the PCI ancestor shared with each GPU that has answered already."""
     ancestors, peers = {}, []
@@ -308,6 +322,7 @@ def _probe(handle: Any) -> list[str] | None:
 QUERIES: dict[str, Callable[[Question, Send], None]] = {
     "describe": partial(_for_each_gpu, _describe),
     "details": partial(_for_each_gpu, _details),
+    "fabric": partial(_for_each_gpu, _fabric),
     "topology": partial(_for_each_gpu, _topology),
     "watch": _watch,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpu_runtime.node.model import Gpu
+from gpu_runtime.node.model import Gpu, nvml_bus_id
 from gpu_runtime.node.nvml.client import ask_about_each
 
 _PER_NVLINK = 100
@@ -27,7 +27,7 @@ def score(links: Links, first: Gpu, second: Gpu) -> int:
 def read_links(libraries: Sequence[str], gpus: Sequence[Gpu], timeout: float) -> Links:
     """Asks NVML how the GPUs are connected. One that does not answer is left out."""
     answers = ask_about_each("topology", libraries, gpus if len(gpus) > 1 else (), timeout)
-    bus_ids = {gpu.uuid: gpu.bus_id for gpu in gpus}
+    bus_ids = {gpu.uuid: nvml_bus_id(gpu.bus_id) for gpu in gpus}
     return {
         frozenset((uuid, other)): _BY_ANCESTOR.get(level, _SAME_SYSTEM)
         + _PER_NVLINK * answer["peers"].count(bus_ids[other])

@@ -85,6 +85,13 @@ struct compute_instance_profile_v2 {
     char name[96];
 };
 
+struct fabric_info {
+    unsigned char cluster_uuid[16];
+    status result;
+    unsigned clique_id;
+    unsigned char state;
+};
+
 struct event {
     handle device;
     unsigned long long type, data;

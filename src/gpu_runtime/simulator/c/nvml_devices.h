@@ -3,7 +3,7 @@
 
 #include "handles.h"
 
-enum { NVIDIA_VENDOR = 0x10de, MIB = 1 << 20, MIG_MONITOR_MINOR = 2 };
+enum { NVIDIA_VENDOR = 0x10de, MIB = 1 << 20, MIG_MONITOR_MINOR = 2, HOPPER = 9 };
 enum { SAME_BOARD = 0, SAME_SWITCH = 10, SAME_NUMA_NODE = 40, SAME_SYSTEM = 50 };
 
 EXPORT status nvmlDeviceGetCount_v2(unsigned *out)
@@ -150,6 +150,7 @@ EXPORT status nvmlDeviceGetCudaComputeCapability(handle device, unsigned *major,
 EXPORT status nvmlDeviceGetMemoryInfo(handle device, struct memory *out)
 {
     RESOLVE(target, device, ANY_DEVICE, out);
+    REQUIRE(!target.gpu.lacks_memory, NOT_SUPPORTED);
     /* nvml.h: a whole GPU in MIG mode answers "only if the caller has appropriate privileges". */
     if (target.kind == GPU && target.gpu.mig_enabled && in_container)
         REQUIRE(may_open("/dev/nvidia-caps/nvidia-cap", MIG_MONITOR_MINOR), NO_PERMISSION);
@@ -206,6 +207,15 @@ EXPORT status nvmlDeviceGetNvLinkRemotePciInfo_v2(handle device, unsigned link, 
     TRY(check_nvlink(&target.gpu, link));
     TRY(READ_RECORD(&peer, gpus, target.gpu.nvlink_peers[link]));
     describe_pci(&peer, out);
+    return SUCCESS;
+}
+
+/* nvml.h: "for Hopper or newer". One of those with no fabric succeeds, and says so in the state. */
+EXPORT status nvmlDeviceGetGpuFabricInfo(handle device, struct fabric_info *out)
+{
+    RESOLVE(target, device, 1 << GPU, out);
+    REQUIRE(target.gpu.architecture >= HOPPER, NOT_SUPPORTED);
+    *out = (struct fabric_info){.state = target.gpu.fabric_state, .result = target.gpu.fabric_status};
     return SUCCESS;
 }
 

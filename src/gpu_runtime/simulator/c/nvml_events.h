@@ -47,7 +47,7 @@ EXPORT status nvmlEventSetFree(struct event_set *set)
 EXPORT status nvmlDeviceGetSupportedEventTypes(handle device, unsigned long long *out)
 {
     RESOLVE(target, device, 1 << GPU, out);
-    *out = SUPPORTED_EVENTS;
+    *out = target.gpu.lacks_events ? 0 : SUPPORTED_EVENTS;
     return SUCCESS;
 }
 
@@ -57,6 +57,7 @@ EXPORT status nvmlDeviceRegisterEvents(handle device, unsigned long long types, 
     RESOLVE(target, device, 1 << GPU, set);
     TRY(check_event_set(set));
     TRY(read_header(&header));
+    REQUIRE(!target.gpu.lacks_events, NOT_SUPPORTED);
     REQUIRE(!(types & ~(unsigned long long)SUPPORTED_EVENTS), NOT_SUPPORTED);
     if (types & XID_EVENT && !set->gpus[target.position].wants_xids) {
         set->gpus[target.position].first_xid = header.xid_count;

@@ -39,6 +39,7 @@ struct gpu {
     int numa_node;
     unsigned brand, architecture, compute_major, compute_minor, memory_mib;
     unsigned mig_capable, mig_enabled, mig_count, nvlink_count, nvlink_peers[MAX_NVLINKS];
+    unsigned fabric_state, fabric_status, lacks_memory, lacks_events;
     struct mig_device mig[MAX_MIG_DEVICES];
 };
 
