@@ -52,10 +52,10 @@ version: 1
 # Where they are kept. It must be on a disk, and best on the driver's own filesystem.
 #keep-driver-dir: /var/lib/gpu-runtime/drivers
 
-# How the driver gets into a container's /etc/ld.so.cache. `ldconfig` scans the whole image, which also lists
-# libraries that the image's own cache forgot. `merge` adds the driver to that cache, which is faster. Each
-# stands in for the other: `ldconfig` for an image with no usable cache, `merge` on a host with no ldconfig.
-#linker-cache: ldconfig
+# How the driver gets into a container's /etc/ld.so.cache. `merge` adds it to the image's own cache. `ldconfig`
+# scans the whole image, which is slower, but also lists libraries that this cache forgot. `auto` merges if it can
+# show that the cache is up to date, and otherwise runs ldconfig. See docs/reference/linker-cache.md.
+#linker-cache: auto
 
 # The host's ldconfig, which must be statically linked. A file of the same name plus ".real" is preferred.
 # By default it is sought in /sbin, /usr/sbin and /usr/bin.

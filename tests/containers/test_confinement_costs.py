@@ -1,7 +1,6 @@
 """A small image must not buy much of root's time or memory, which no container's limits cover."""
 
 import errno
-import os
 import resource
 
 import pytest
@@ -78,7 +77,8 @@ def test_a_cache_cannot_send_us_through_directories_without_end(tmp_path, monkey
     visited = []
 
     with Root(str(tmp_path)) as root:
-        monkeypatch.setattr(root, "names", lambda path: visited.append(path) or os.listdir(tmp_path))
+        open_directory = root.directory
+        monkeypatch.setattr(root, "directory", lambda path: visited.append(path) or open_directory("/"))
         library_dirs.make_soname_links(root, Image(), ldcache.merge_entries(ldcache.EMPTY, entries))
 
     assert 0 < len(visited) <= 1024

@@ -51,7 +51,7 @@ Paths = Annotated[tuple[str, ...], _tuple_of(_path)]
 Names = Annotated[tuple[str, ...], _tuple_of(name)]
 Programs = Annotated[tuple[str, ...], all_of(rule("a list of at least one item", bool), _tuple_of(_program))]
 Capabilities = Annotated[tuple[str, ...], _tuple_of(one_of(*CAPABILITIES))]
-LinkerCache = Annotated[str, one_of("ldconfig", "merge")]
+LinkerCache = Annotated[str, one_of("auto", "ldconfig", "merge")]
 FeaturePolicy = Annotated[str, one_of("allow", "ignore", "refuse")]
 AllocationPolicy = Annotated[str, one_of("warn", "enforce", "ignore")]
 

@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     nvml_timeout: Annotated[keys.Seconds, "nvml-timeout"] = 20
     keep_driver: Annotated[keys.Switch, "keep-driver"] = False
     keep_driver_dir: Annotated[keys.Path, "keep-driver-dir"] = "/var/lib/gpu-runtime/drivers"
-    linker_cache: Annotated[keys.LinkerCache, "linker-cache"] = "ldconfig"
+    linker_cache: Annotated[keys.LinkerCache, "linker-cache"] = "auto"
     ldconfig: Annotated[keys.Path, "ldconfig"] = ""
     ldconfig_timeout: Annotated[keys.Seconds, "ldconfig-timeout"] = 30
     cuda_compat: Annotated[keys.Switch, "cuda-compat"] = True

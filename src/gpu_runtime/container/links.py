@@ -13,7 +13,8 @@ from gpu_runtime.plan.model import Link
 
 _OUR_TARGETS = tuple(path + "/" for path in DRIVER_DIRS)
 # What a link displaces is renamed to this, so that it can be brought back.
-_ASIDE = ".{}.before-gpu-runtime"
+ASIDE_SUFFIX = ".before-gpu-runtime"
+_ASIDE = ".{}" + ASIDE_SUFFIX
 
 
 def make_links(root: Root, links: tuple[Link, ...], image: Image, warnings: list[str]) -> None:

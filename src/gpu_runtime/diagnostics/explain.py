@@ -44,6 +44,7 @@ class Explanation:
     mounts: list[Row] = field(default_factory=list)
     links: list[Row] = field(default_factory=list)
     files: list[Row] = field(default_factory=list)
+    linker_cache: Row | None = None
     env: list[Row] = field(default_factory=list)
     hooks: list[Row] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -69,6 +70,7 @@ def explain(bundle: Bundle, config: str) -> Explanation:
         result.request = _describe_request(requested)
         result.no_request = _why_no_request(bundle, progress) if requested.is_empty else None
         edit = edit_spec(bundle, requested, settings, progress, dry_run=True)
+        result.linker_cache = progress.linker_cache._asdict() if progress.linker_cache else None
         if edit.changed:
             _list_edits(result, edit, as_nodes=bundle.container(dry_run=True).can_make_nodes)
     except Refusal as error:
@@ -184,7 +186,6 @@ def _list_edits(result: Explanation, edit: SpecEdit, *, as_nodes: bool) -> None:
         result.files = [
             {"path": text.path, "reason": text.reason} for text in (*plan.driver_dir.texts, *plan.texts)
         ]
-        if plan.library_dirs:
-            result.files.append(
-                {"path": LINKER_CACHE, "reason": f"lists {', '.join(plan.library_dirs)} first"}
-            )
+        if choice := result.linker_cache:
+            reason = f"lists {', '.join(plan.library_dirs)} first; by {choice['method']}: {choice['reason']}"
+            result.files.append({"path": LINKER_CACHE, "reason": reason})

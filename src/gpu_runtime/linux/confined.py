@@ -58,22 +58,31 @@ class Directory:
     def __exit__(self, *_: object) -> None:
         os.close(self.fd)
 
-    def names(self) -> list[str]:
+    def _entries(self) -> list[os.DirEntry[str]]:
         """Lists the directory, within a limit for each listing and another for all those of one Root."""
+        most = min(limits.IMAGE_DIRECTORY_ENTRIES, max(self.root.entries_left, 0))
         fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.fd)
         try:
-            names = []
-            with os.scandir(fd) as entries:
-                for entry in entries:
-                    names.append(entry.name)
-                    if len(names) > limits.IMAGE_DIRECTORY_ENTRIES:
-                        raise OSError(errno.EFBIG, f"more than {limits.IMAGE_DIRECTORY_ENTRIES} entries")
-                    self.root.entries_left -= 1
-                    if self.root.entries_left < 0:
-                        raise OSError(errno.EFBIG, "too many entries in all the directories that were listed")
-            return names
+            with os.scandir(fd) as listing:
+                entries = [entry for _, entry in zip(range(most + 1), listing, strict=False)]
+            for entry in entries:
+                entry.is_symlink()  # where the listing has no types, this needs the descriptor
         finally:
             os.close(fd)
+        self.root.entries_left -= len(entries)
+        if len(entries) > limits.IMAGE_DIRECTORY_ENTRIES:
+            raise OSError(errno.EFBIG, f"more than {limits.IMAGE_DIRECTORY_ENTRIES} entries")
+        if len(entries) > most:
+            raise OSError(errno.EFBIG, "too many entries in all the directories that were listed")
+        return entries
+
+    def names(self) -> list[str]:
+        return [entry.name for entry in self._entries()]
+
+    def names_and_links(self) -> tuple[set[str], set[str]]:
+        """Gives all the names, and those of the symbolic links among them."""
+        entries = self._entries()
+        return {entry.name for entry in entries}, {entry.name for entry in entries if entry.is_symlink()}
 
     def child(self, name: str) -> Directory:
         """Opens a subdirectory."""

@@ -23,6 +23,8 @@ EMPTY = MAGIC.ljust(HEADER_SIZE, b"\0")
 Row = tuple[int, ...]
 ENTRY = struct.Struct("<iIIIQ")
 _FLAGS, _NAME_AT, _PATH_AT, _KERNEL_ABI, _HWCAP = range(5)
+_ENTRY_WORDS = ENTRY.size // 4
+ABI_MASK = 0xFF00  # FLAG_REQUIRED_MASK in glibc's sysdeps/generic/ldconfig.h
 # With these as its top two bits, hwcap is a position in the extension that names the glibc-hwcaps directories.
 _HWCAP_IS_POSITION = range(1 << 62, 2 << 62)
 
@@ -48,6 +50,16 @@ class Entry(NamedTuple):
     path: str
     flags: int
     hwcap: int
+
+
+class Index(NamedTuple):
+    """The files that a cache names. An ABI is the part of an entry's flags that `ABI_MASK` leaves."""
+
+    directories: dict[str, dict[str, int]]
+    """The names in each directory, with their ABIs."""
+    namesakes: dict[tuple[str, int], list[str]]
+    """For a name and an ABI with several entries, their directories. The loader takes the first."""
+    has_hwcaps: bool
 
 
 def _split_cache(data: bytes) -> tuple[bytes, bytes]:
@@ -107,14 +119,38 @@ def read_entries(data: bytes, *, only_hwcaps: bool = False) -> list[Entry]:
     return entries
 
 
-def names_by_directory(data: bytes) -> dict[str, set[str]]:
-    """Gives the file names that the cache's paths have in each directory."""
+def check_header(data: bytes) -> None:
+    """Raises ValueError unless `data` begins as a cache does, and has its whole table."""
+    _split_cache(data)
+
+
+def read_index(data: bytes) -> Index:
+    """Sorts the cache's paths by directory. A start does this for thousands, so it goes by columns where it can."""
     cache, table = _split_cache(data)
-    found: dict[bytes, set[str]] = {}
-    for row in ENTRY.iter_unpack(table):
-        directory, _, name = _string_at(cache, row[_PATH_AT]).rpartition(b"/")
-        found.setdefault(directory, set()).add(name.decode("utf-8", "surrogateescape"))
-    return {os.fsdecode(directory): names for directory, names in found.items()}
+    words = struct.unpack(f"<{len(table) // 4}I", table)
+    flags, starts = words[_FLAGS::_ENTRY_WORDS], words[_PATH_AT::_ENTRY_WORDS]
+    ends = [cache.find(b"\0", start, start + _PATH_MAX) for start in starts]
+    if -1 in ends:
+        raise ValueError("the linker cache points outside itself")
+    if sum(ends) - sum(starts) > 2 * limits.LINKER_CACHE_BYTES:
+        raise ValueError(f"the linker cache's names come to more than {2 * limits.LINKER_CACHE_BYTES} bytes")
+    paths = os.fsdecode(b"\0".join([cache[start:end] for start, end in zip(starts, ends, strict=True)]))
+
+    has_hwcaps = any(words[_HWCAP::_ENTRY_WORDS]) or any(words[_HWCAP + 1 :: _ENTRY_WORDS])
+    directories: dict[str, dict[str, int]] = {}
+    namesakes: dict[tuple[str, int], list[str]] = {}
+    # Entries of one name are neighbours.
+    last_name, last_abi, last_directory = "", 0, ""
+    for path, flag in zip(paths.split("\0"), flags, strict=False):
+        directory, _, name = path.rpartition("/")
+        abi = flag & ABI_MASK
+        if directory not in directories:
+            directories[directory] = {}
+        directories[directory][name] = abi
+        if name == last_name and abi == last_abi:
+            namesakes.setdefault((name, abi), [last_directory]).append(directory)
+        last_name, last_abi, last_directory = name, abi, directory
+    return Index(directories, namesakes, has_hwcaps)
 
 
 def merge_entries(data: bytes, new: list[Entry], drop_within: tuple[str, ...] = ()) -> bytes:
@@ -158,7 +194,7 @@ class _Table:
 
     def _key(self, row: Row) -> list[int]:
         if row[_NAME_AT] not in self._keys:
-            self._keys[row[_NAME_AT]] = _sort_key(_string_at(self.text, row[_NAME_AT]))
+            self._keys[row[_NAME_AT]] = sort_key(_string_at(self.text, row[_NAME_AT]))
         return self._keys[row[_NAME_AT]]
 
     def _offset_of(self, string: bytes) -> int:
@@ -222,7 +258,7 @@ class _Table:
         return False
 
 
-def _sort_key(name: bytes) -> list[int]:
+def sort_key(name: bytes) -> list[int]:
     """Gives a name's place in glibc's order: a run of digits is a C int, which wraps, and is above any letter."""
     key: list[int] = []
     number = None

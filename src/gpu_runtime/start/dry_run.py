@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 
+from gpu_runtime.container.linker.cache import Choice
 from gpu_runtime.oci.bundle import Bundle
 from gpu_runtime.oci.editor import take_back
 from gpu_runtime.plan.image import LINKER_CACHE
@@ -27,11 +28,11 @@ def dry_run(bundle: Bundle, config: str, progress: Progress) -> tuple[bytes, lis
         lines.append("the container gets no GPU")
     lines += [f"would add the CDI device {name}" for name in requested.cdi_names]
     if edit.grant:
-        lines += _describe(edit.grant)
+        lines += _describe(edit.grant, progress.linker_cache)
     return json.dumps(json.loads(bundle.encode()), indent=2).encode() + b"\n", lines
 
 
-def _describe(grant: Grant) -> Iterator[str]:
+def _describe(grant: Grant, choice: Choice | None) -> Iterator[str]:
     """Says what `bundle_edit.prepare_bundle` would do."""
     plan = grant.decision.plan
     for accelerator in plan.accelerators:
@@ -44,8 +45,6 @@ def _describe(grant: Grant) -> Iterator[str]:
         yield f"rootfs: would link {link.path} -> {link.target}"
     for text in plan.texts:
         yield f"rootfs: would write {text.path}"
-    if plan.library_dirs:
-        how = (
-            "with ldconfig" if grant.decision.settings.linker_cache == "ldconfig" else "from its own entries"
-        )
-        yield f"rootfs: would rebuild {LINKER_CACHE} {how}, with {', '.join(plan.library_dirs)} first"
+    if choice:
+        first = ", ".join(plan.library_dirs)
+        yield f"rootfs: would rebuild {LINKER_CACHE} with {first} first, by {choice.method}: {choice.reason}"

@@ -58,7 +58,8 @@ def log_grant(progress: Progress, plan: Plan | None) -> None:
     accelerators, devices = (plan.accelerators, plan.devices) if plan else ((), ())
     gpus = [{"index": accelerator.name, "uuid": accelerator.uuid} for accelerator in accelerators]
     paths = [device.node.path for device in devices if not device.anticipated]
-    _log(progress, "grant", "info", gpus=gpus, devices=paths)
+    linker_cache = progress.linker_cache._asdict() if progress.linker_cache else None
+    _log(progress, "grant", "info", gpus=gpus, devices=paths, linker_cache=linker_cache)
 
 
 def log_refusal(progress: Progress, refusal: Refusal) -> None:

@@ -8,6 +8,7 @@ from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.container.inspect import assumed_image, inspect_image
+from gpu_runtime.container.linker.cache import choose_method
 from gpu_runtime.container.linker.ldconfig import find_ldconfig
 from gpu_runtime.linux import files
 from gpu_runtime.linux.confined import Root
@@ -28,6 +29,7 @@ class Decision(NamedTuple):
     """A Plan, with what it was made from."""
 
     settings: Settings
+    """Their `linker_cache` is the method that was chosen for this image."""
     container: Container
     node: Node
     root: Root | None
@@ -62,6 +64,9 @@ def decide(
     warnings += plan.warnings
     if settings.ldconfig:
         find_ldconfig(settings)  # refuses a mistake in that setting now, before the rootfs has changed
+    if plan.library_dirs:
+        progress.linker_cache = choose_method(root, plan, image, settings)
+        settings = settings._replace(linker_cache=progress.linker_cache.method)
     return Decision(settings, container, node, root, image, plan)
 
 

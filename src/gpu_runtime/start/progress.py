@@ -8,6 +8,7 @@ from gpu_runtime.request.model import Requested
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from gpu_runtime.container.linker.cache import Choice
     from gpu_runtime.node.model import Accelerator, Node
 
 
@@ -23,4 +24,5 @@ class Progress:
         self.requested = Requested()
         self.node: Node | None = None
         self.accelerators: tuple[Accelerator, ...] | None = None
+        self.linker_cache: Choice | None = None
         self.warnings: list[str] = []

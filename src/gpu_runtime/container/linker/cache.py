@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 
 from gpu_runtime.base import limits
+from gpu_runtime.base.errors import quoted
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
+from gpu_runtime.container.linker.freshness import why_stale
 from gpu_runtime.container.linker.ldconfig import Ldconfig, find_ldconfig
 from gpu_runtime.container.linker.library_dirs import library_volumes, make_mount_points, make_soname_links
 from gpu_runtime.container.links import replace_with_link
 from gpu_runtime.container.sharing import with_entries_in_use
 from gpu_runtime.linux import ldcache
-from gpu_runtime.linux.confined import Root
+from gpu_runtime.linux.confined import Root, quoted_reason
 from gpu_runtime.linux.machine import CACHE_FLAGS, ELF_MACHINES
 from gpu_runtime.node.driver.contents import stem
 from gpu_runtime.plan.image import COMPAT_DIR, DRIVER_DIRS, LINKER_CACHE, LINKER_CONF, Image, Volume
@@ -21,6 +23,13 @@ from gpu_runtime.plan.model import DriverDirectory, Plan
 _MOST_HWCAPS_DIRS = 64
 _MOST_COMPAT_NAMES = 256
 _MOST_LEFTOVERS = 256
+
+
+class Choice(NamedTuple):
+    """How an image's cache is to be made, by `merge` or by `ldconfig`, and why."""
+
+    method: str
+    reason: str
 
 
 class _Driver(NamedTuple):
@@ -36,10 +45,47 @@ class _Driver(NamedTuple):
     """The directory that the sandbox covers with its scratch mount, and the libraries to show there."""
 
 
+def choose_method(root: Root | None, plan: Plan, image: Image, settings: Settings) -> Choice:
+    """Chooses how to make the cache. Call it before the rootfs is changed, which makes its directories newer."""
+    if root is None:
+        return Choice(settings.linker_cache, "linker-cache says so, and there is no image to look at")
+    return _choose(root, _planned_driver(plan), image, settings)
+
+
+def _choose(root: Root, driver: _Driver, image: Image, settings: Settings) -> Choice:
+    obstacle = _why_not_merge(root, driver, image, settings)
+    if obstacle is None and settings.linker_cache == "merge":
+        return Choice("merge", "linker-cache is merge")
+    if obstacle is None:
+        return Choice("merge", "the image's cache is up to date, so ldconfig would find nothing new")
+    if find_ldconfig(settings) is None:
+        return Choice("merge", f"the host has no static ldconfig, though {obstacle}")
+    return Choice("ldconfig", obstacle)
+
+
+def _why_not_merge(root: Root, driver: _Driver, image: Image, settings: Settings) -> str | None:
+    if settings.linker_cache == "ldconfig":
+        return "linker-cache is ldconfig"
+    if volumes := library_volumes(root, image):
+        return f"the volume {quoted(min(volumes))} may hold libraries"
+    if settings.linker_cache == "auto":
+        return why_stale(root, image, driver.search_dirs, driver.names)
+    try:
+        ldcache.check_header(root.read(LINKER_CACHE, limits.LINKER_CACHE_BYTES))
+    except (OSError, ValueError) as error:
+        return quoted_reason(error)
+    return None
+
+
 def cache_planned_driver(
     root: Root, plan: Plan, image: Image, settings: Settings, ldconfig: Ldconfig
 ) -> None:
-    """Writes the cache for a driver that is yet to be mounted, and so is known only from the plan."""
+    """Writes the cache for a driver that is yet to be mounted. `settings` name the method that was chosen."""
+    volumes = {} if settings.linker_cache == "merge" else library_volumes(root, image)
+    _write_cache(root, _planned_driver(plan), image, settings, ldconfig, volumes)
+
+
+def _planned_driver(plan: Plan) -> _Driver:
     directory = plan.driver_dir
     mounted = [mount.destination for mount in directory.mounts]
     soname_links = (link for link in directory.links if not link.path.endswith(".so"))
@@ -47,9 +93,7 @@ def cache_planned_driver(
     paths = [path for path in mounted if path not in has_soname] + [link.path for link in directory.links]
     names = {path: 32 if os.path.dirname(path).endswith("/lib32") else 64 for path in paths}
     files = [path for path in mounted if os.path.dirname(path) == directory.path]
-    volumes = library_volumes(root, image)
-    driver = _Driver(plan.library_dirs, names, files, directory)
-    _write_cache(root, driver, image, settings, ldconfig, volumes, can_merge=not volumes)
+    return _Driver(plan.library_dirs, names, files, directory)
 
 
 def cache_mounted_driver(root: Root, search_dirs: list[str], image: Image, settings: Settings) -> None:
@@ -82,9 +126,9 @@ def cache_mounted_driver(root: Root, search_dirs: list[str], image: Image, setti
     make_soname_links(root, image, ldcache.merge_entries(ldcache.EMPTY, _entries(root, driver)))
     # From here on it is the image that names directories, and a volume among those must not be written to.
     image = image._replace(volumes=volumes)
-    can_merge = not library_volumes(root, image)
+    settings = settings._replace(linker_cache=_choose(root, driver, image, settings).method)
     with Ldconfig(early=False) as ldconfig:
-        _write_cache(root, driver, image, settings, ldconfig, {}, can_merge=can_merge)
+        _write_cache(root, driver, image, settings, ldconfig, {})
 
 
 def _write_cache(
@@ -94,14 +138,9 @@ def _write_cache(
     settings: Settings,
     ldconfig: Ldconfig,
     volumes: dict[str, str],
-    *,
-    can_merge: bool,
 ) -> None:
-    """Makes the cache in the way that `linker-cache` prefers, or else in the other. The sandbox mounts `volumes`.
-
-    `can_merge` is false if the container has libraries in volumes, which only ldconfig can find.
-    """
-    cache = _merged(root, driver) if settings.linker_cache == "merge" and can_merge else None
+    """Makes the cache by the chosen method, or else by the other. The sandbox mounts `volumes`."""
+    cache = _merged(root, driver) if settings.linker_cache == "merge" else None
     if cache is None and (program := find_ldconfig(settings)):
         # The host's ldconfig knows only the host's system directories.
         theirs = [f"include {LINKER_CONF}"] if image.linker_conf else []
