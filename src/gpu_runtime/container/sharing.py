@@ -13,7 +13,6 @@ from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.machine import MUSL_PATH_FILE
 from gpu_runtime.plan.image import COMPAT_DIR, DRIVER_DIRS, DROP_IN, LINKER_CACHE
-from gpu_runtime.plan.model import Plan
 
 _OUR_DIRS = (*DRIVER_DIRS, COMPAT_DIR)
 
@@ -27,21 +26,16 @@ def is_in_use(root: Root) -> bool:
     return root.is_in_use
 
 
-def would_redirect_others(root: Root, plan: Plan) -> bool:
-    """Whether the plan would change where a running container's loader seeks the driver."""
-    for text in plan.texts:
-        if text.path in (DROP_IN, MUSL_PATH_FILE):
-            try:
-                current = _our_dirs(os.fsdecode(root.read(text.path, limits.IMAGE_TEXT_BYTES)))
-            except OSError:
-                continue
-            if current and current != _our_dirs(text.content):
-                return is_in_use(root)
-    return False
-
-
-def _our_dirs(search_path: str) -> list[str]:
-    return [line for line in search_path.split("\n") if line.startswith(_OUR_DIRS)]
+def dirs_in_use(root: Root) -> tuple[str, ...]:
+    """Lists the directories in which running containers' loaders seek the driver, in their order."""
+    for path in (DROP_IN, MUSL_PATH_FILE):
+        try:
+            lines = os.fsdecode(root.read(path, limits.IMAGE_TEXT_BYTES)).split("\n")
+        except OSError:
+            continue
+        if ours := tuple(line for line in lines if line.startswith(_OUR_DIRS)):
+            return ours if is_in_use(root) else ()
+    return ()
 
 
 def with_entries_in_use(root: Root, cache: bytes) -> bytes:

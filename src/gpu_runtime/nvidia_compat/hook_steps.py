@@ -10,7 +10,7 @@ import contextlib
 import os
 import re
 
-from gpu_runtime.base import flags
+from gpu_runtime.base import flags, limits
 from gpu_runtime.base.flags import Flag
 from gpu_runtime.config.load import settings_or_defaults
 from gpu_runtime.config.settings import Settings
@@ -18,6 +18,7 @@ from gpu_runtime.container import live
 from gpu_runtime.container.compat import find_compat_library
 from gpu_runtime.container.inspect import inspect_image
 from gpu_runtime.container.linker.cache import cache_mounted_driver
+from gpu_runtime.container.sharing import is_in_use
 from gpu_runtime.linux import files
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.syscalls import fd_path
@@ -32,6 +33,7 @@ from gpu_runtime.plan.make import egl_profile
 # How enable-cuda-compat tells update-ldcache, another process, that the compat libraries won. Our usual drop-in,
 # which sorts after it, cannot: an image that was committed on another host may already name them there.
 _COMPAT_DROP_IN = "/etc/ld.so.conf.d/00-0-cuda-compat.conf"
+_EGL_MASK = re.compile(rb'"EGLVisibleDGPUDevices", ?0x([0-9a-f]{1,16})')
 
 
 def _minors(root: Root) -> list[int]:
@@ -56,7 +58,16 @@ def create_links(root: Root, values: Values, config: str) -> None:
             raise bad_value("--link", text, "have the form TARGET::LINK")
         links[path] = target
     for path, target in links.items():
-        root.link(path, target)
+        if not _is_anothers(root, path):
+            root.link(path, target)
+
+
+def _is_anothers(root: Root, path: str) -> bool:
+    """Whether there is something at `path` that a running container on the same rootfs may be using."""
+    parent, name = os.path.split(path)
+    with contextlib.suppress(OSError), root.directory(parent) as directory:
+        return directory.exists(name) and is_in_use(root)
+    return False
 
 
 def enable_compat(root: Root, values: Values, config: str) -> None:
@@ -80,7 +91,8 @@ def enable_compat(root: Root, values: Values, config: str) -> None:
                 for name, target in compat.missing_links:
                     directory.link(name, target)
                 return
-    root.discard(_COMPAT_DROP_IN)
+    if not _is_anothers(root, _COMPAT_DROP_IN):
+        root.discard(_COMPAT_DROP_IN)
 
 
 def update_cache(root: Root, values: Values, config: str) -> None:
@@ -115,8 +127,16 @@ def freeze_device_files(root: Root, values: Values, config: str) -> None:
 
 
 def write_egl_profile(root: Root, values: Values, config: str) -> None:
-    """Hides the GPUs that were not granted from EGL and Vulkan."""
-    root.write(EGL_PROFILE, egl_profile(_minors(root)).encode())
+    """Hides the GPUs that were not granted from EGL and Vulkan, but not those of a container on the same rootfs."""
+    minors = _minors(root)
+    if _is_anothers(root, EGL_PROFILE):
+        try:
+            theirs = _EGL_MASK.search(root.read(EGL_PROFILE, limits.IMAGE_TEXT_BYTES))
+        except OSError:
+            return  # a link into the other's driver directory
+        mask = int(theirs[1], 16) if theirs else 0
+        minors += [minor for minor in range(mask.bit_length()) if mask >> minor & 1]
+    root.write(EGL_PROFILE, egl_profile(minors).encode())
 
 
 def change_modes(root: Root, values: Values, config: str) -> None:

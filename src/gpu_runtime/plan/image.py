@@ -64,6 +64,8 @@ class Image(NamedTuple):
     volumes: dict[str, Volume] = {}  # noqa: RUF012
     """The volumes, by their destinations with the image's links resolved."""
     env: dict[str, str] = {}  # noqa: RUF012
+    dirs_in_use: tuple[str, ...] = ()
+    """Where the loaders of containers that are running on the same rootfs seek the driver."""
     has_nix_store: bool = False
     vulkan_manifests: tuple[tuple[str, str], ...] = ()
     """The path and the library of each of its own that names NVIDIA's driver. They are sought only for graphics."""

@@ -52,14 +52,16 @@ def compat_wins(compat: CompatLibrary, driver_version: str, *, on_consumer_gpu: 
 def plan_loader(image: Image, driver_dir: str, dirs: list[str], warnings: list[str]) -> Loader:
     """Puts `dirs` first for each loader that the image has, by LD_LIBRARY_PATH if its files cannot be used."""
     cached_dirs, texts, obstacles = [], [], []
+    is_taken = image.dirs_in_use not in ((), tuple(filter(_is_ours, dirs)))
+    taken = "a running container that shares the rootfs has other directories in it" if is_taken else None
     if image.uses_cache:
-        if obstacle := image.obstacle(LINKER_CACHE) or image.obstacle(driver_dir):
+        if obstacle := image.obstacle(LINKER_CACHE) or image.obstacle(driver_dir) or taken:
             obstacles.append(f"{LINKER_CACHE} cannot be used: {obstacle}")
         else:
             cached_dirs = dirs
             texts += _linker_conf(image, dirs)
     if image.musl_path is not None:
-        if obstacle := image.obstacle(MUSL_PATH_FILE):
+        if obstacle := image.obstacle(MUSL_PATH_FILE) or taken:
             obstacles.append(f"{MUSL_PATH_FILE} cannot be used: {obstacle}")
         else:
             # The file replaces musl's default path, so that is repeated after ours.
