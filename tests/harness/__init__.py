@@ -12,6 +12,7 @@ What a container is made of
     compiler         builds the .c files of this folder
     bundles          an OCI bundle of an image
     specs            writing a request into a bundle's spec, and reading what we added to it
+    crio             the annotations that CRI-O gives a pod's containers
 
 Starting one
     launchers        the product, installed for one simulated node
