@@ -13,7 +13,7 @@ ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 
 
 
 def write_manifest(root, path, library):
-    # The format is that of Vulkan-Loader's docs/LoaderDriverInterface.md.
+    # The format is that of Vulkan-Loader's LoaderDriverInterface.md.
     (root / path).parent.mkdir(parents=True, exist_ok=True)
     icd = {"library_path": library, "api_version": "1.3.277"}
     (root / path).write_text(json.dumps({"file_format_version": "1.0.0", "ICD": icd}))
@@ -50,6 +50,37 @@ def test_two_manifests_of_the_host_that_say_the_same_become_one(node, run_contai
     write_manifest(node.root, "usr/share/vulkan/icd.d/nvidia_icd.x86_64.json", GLX)
 
     assert usable_manifests(run_container(env=asking_for("0", "graphics,compat32"))) == {64: 1, 32: 1}
+
+
+@ON_X86
+@pytest.mark.node(compat32=True)
+@pytest.mark.parametrize("library", [GLX, f"{LIBRARY_DIRECTORY}/{GLX}", f"/nowhere/{GLX}"])
+def test_the_images_own_manifest_is_not_repeated(run_container, image, workdir, library):
+    own, path = copy_image(image, workdir / "image"), "usr/share/vulkan/icd.d/mine.json"
+    write_manifest(own, path, library)
+
+    container = run_container(image=own, env=asking_for("0", "graphics,compat32"))
+
+    assert usable_manifests(container) == {64: 1, 32: 1}
+    assert container.exists(f"/{path}")
+
+
+def test_a_manifest_that_the_environment_names_is_there(run_container, image, workdir):
+    own, ours = copy_image(image, workdir / "image"), "/etc/vulkan/icd.d/nvidia_icd.json"
+    write_manifest(own, "usr/share/vulkan/icd.d/nvidia_icd.json", GLX)
+
+    assert run_container(image=own, env=asking_for("0", "graphics") | {"VK_DRIVER_FILES": ours}).exists(ours)
+
+
+@ON_X86
+@pytest.mark.node(compat32=True)
+def test_a_second_start_on_the_same_rootfs_adds_no_manifest(run_container, image, workdir):
+    own = copy_image(image, workdir / "image")
+    write_manifest(own, "usr/share/vulkan/icd.d/mine.json", f"{LIBRARY_DIRECTORY}/{GLX}")
+    first = run_container(image=own, env=asking_for("0", "graphics,compat32"))
+    first.delete()
+
+    assert usable_manifests(run_container(first.bundle)) == {64: 1, 32: 1}
 
 
 @pytest.mark.private

@@ -1,9 +1,13 @@
 """Hosts and limits under which a container would misbehave with no word of why."""
 
 import os
+import subprocess
 
 import pytest
 
+from gpu_runtime.diagnostics.explain import inherit_open_files
+from gpu_runtime.oci.bundle import Bundle
+from gpu_runtime.oci.spec import read_limits
 from tests.harness.specs import asking_for
 
 
@@ -50,3 +54,30 @@ def test_our_hook_does_not_count_against_a_containers_tight_limits(node, make_co
 
     assert result.stdout.split() == [node.gpus[0].bus_id], result.stderr
     assert not container.bundle.spec["hooks"].get("createContainer")
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "limit", "is_named"),
+    [("utility", 2**30, True), ("utility", 2**20, False), ("compute", 2**30, False)],
+)
+def test_a_nofile_limit_that_slows_nvml_is_named(
+    make_bundle, fake_runc_launcher, capabilities, limit, is_named
+):
+    bundle = make_bundle(env=asking_for("0", capabilities), edit=limiting(open_files=limit))
+
+    explained = fake_runc_launcher.ctl("explain", bundle.path).stdout
+    assert fake_runc_launcher.run("create", "--bundle", bundle.path, bundle.id).returncode == 0
+
+    for text in (" ".join(explained.split()), warnings_of(fake_runc_launcher, bundle)):
+        assert (f"nofile limit is {limit}" in text) == is_named
+
+
+def test_explain_learns_an_inherited_limit_from_the_running_container():
+    bundle = Bundle("/", "/config.json", {"process": {}})
+    with subprocess.Popen(
+        ["sh", "-c", "ulimit -Sn 99; echo; read x"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        inherit_open_files(bundle, child.pid)
+
+    assert read_limits(bundle.spec).open_files == 99

@@ -10,6 +10,7 @@ from gpu_runtime.base.failure import as_refusal
 from gpu_runtime.cdi.publish import HOOK_VERB
 from gpu_runtime.diagnostics.ps.containers import find_containers
 from gpu_runtime.diagnostics.ps.engine_state import RefFinder
+from gpu_runtime.linux.files import read_text
 from gpu_runtime.linux.identity import is_real_root
 from gpu_runtime.linux.processes import list_processes
 from gpu_runtime.node.model import Accelerator, Node
@@ -100,8 +101,18 @@ def _why_no_request(bundle: Bundle, progress: Progress) -> str:
     return f"it has no {VISIBLE_DEVICES}, and asks for no GPU in any other way"
 
 
-def find_bundle(name: str) -> str:
-    """Gives the bundle of the running container with this name, or with an id that starts so."""
+def inherit_open_files(bundle: Bundle, pid: int) -> None:
+    """Writes a running container's nofile limit into its spec, which lacks one that came from the engine."""
+    limits = read_text(f"/proc/{pid}/limits") or ""
+    soft = "".join(limits.partition("Max open files")[2].split()[:1])
+    if soft.isdigit():
+        nofile = {"type": "RLIMIT_NOFILE", "soft": int(soft), "hard": int(soft)}
+        rlimits = [*specs.items(bundle.spec, "process.rlimits", dict), nofile]
+        bundle.spec["process"] = specs.get(bundle.spec, "process", dict) | {"rlimits": rlimits}
+
+
+def find_bundle(name: str) -> tuple[str, int]:
+    """Gives the bundle and the pid of the running container with this name, or with an id that starts so."""
     processes = {process.pid: process for process in list_processes() if process.mount_namespace}
     running = [container for container in find_containers(processes) if not container.is_pause]
     found = [container for container in running if name in (container.name, container.id)]
@@ -121,7 +132,7 @@ def find_bundle(name: str) -> str:
             cure="For one that is stopped or was refused, give its variables with -e, or read the log.",
             code="command.no-container",
         )
-    return ref.bundle
+    return ref.bundle, found[0].pid
 
 
 def _describe_request(requested: Requested) -> Row | None:

@@ -12,7 +12,7 @@ from gpu_runtime.node.model import DriverFile, Library
 from gpu_runtime.plan.image import Image
 from gpu_runtime.plan.model import Link
 
-# They list the only manifests to read (Vulkan-Loader, docs/LoaderDriverInterface.md).
+# They list the only manifests to read (Vulkan-Loader, LoaderDriverInterface.md).
 _OVERRIDES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")
 
 

@@ -7,12 +7,13 @@ import os
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.container.inspect import assumed_image, inspect_image
+from gpu_runtime.container.inspect import assumed_image, inspect_image, with_vulkan_manifests
 from gpu_runtime.container.linker.cache import choose_method
 from gpu_runtime.container.linker.ldconfig import find_ldconfig
 from gpu_runtime.linux import files
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.node.devices import create_nodes
+from gpu_runtime.node.driver.contents import SOCKETS
 from gpu_runtime.node.load import load_node, scope_of
 from gpu_runtime.node.model import Node
 from gpu_runtime.oci.container import Container
@@ -23,6 +24,8 @@ from gpu_runtime.plan.select import check_requirements, select_accelerators
 from gpu_runtime.request.model import Request
 from gpu_runtime.request.requirements import unchecked
 from gpu_runtime.start.progress import Progress
+
+_MOST_OPEN_FILES = 2**24
 
 
 class Decision(NamedTuple):
@@ -60,14 +63,33 @@ def decide(
             raise
         warnings.append(unchecked(refusal))
     root, image = _inspect(container, warnings, dry_run)
+    if root and request.wants_graphics:
+        image = with_vulkan_manifests(root, image)
     plan = make_plan(request, accelerators, node, image, settings)
-    warnings += plan.warnings
+    warnings += (*plan.warnings, *_slow_nvml(plan, container))
     if settings.ldconfig:
         find_ldconfig(settings)  # refuses a mistake in that setting now, before the rootfs has changed
     if plan.library_dirs:
         progress.linker_cache = choose_method(root, plan, image, settings)
         settings = settings._replace(linker_cache=progress.linker_cache.method)
     return Decision(settings, container, node, root, image, plan)
+
+
+def _slow_nvml(plan: Plan, container: Container) -> list[str]:
+    """Warns of a limit under which NVML takes many seconds to start.
+
+    To call persistenced, it fills about 52 bytes for each file that it could open (the strace in
+    nvidia-container-toolkit's issue 1053).
+    """
+    limit = container.limits.open_files
+    if limit <= _MOST_OPEN_FILES or not any(
+        mount.destination.endswith(SOCKETS[0]) for mount in (*plan.driver_dir.mounts, *plan.mounts)
+    ):
+        return []
+    return [
+        f"the container's nofile limit is {limit}, so with nvidia-persistenced's socket, nvidia-smi and NVML take "
+        "many seconds and gigabytes to start. Lower it, as with --ulimit nofile=1048576."
+    ]
 
 
 def _inspect(container: Container, warnings: list[str], dry_run: bool) -> tuple[Root | None, Image]:

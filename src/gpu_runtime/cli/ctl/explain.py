@@ -46,7 +46,7 @@ def explain(
       gpu-runtime-ctl explain -e NVIDIA_VISIBLE_DEVICES=0 -e 'NVIDIA_REQUIRE_CUDA=cuda>=12.4'
       sudo gpu-runtime-ctl explain my-container
     """
-    place = directory or bundle
+    place, pid = directory or bundle, None
     # No container's name has a slash.
     if (
         directory
@@ -54,8 +54,11 @@ def explain(
         and directory.name
         and not (directory / "config.json").exists()
     ):
-        place = Path(explaining.find_bundle(directory.name))
+        path, pid = explaining.find_bundle(directory.name)
+        place = Path(path)
     container = _bundle_to_explain(place, env or [], privileged)
+    if pid:
+        explaining.inherit_open_files(container, pid)
     result = explaining.explain(container, find_config())
     if env and not place:
         # The bundle is made up, so nothing that is said of its files is of use.

@@ -152,7 +152,7 @@ DATA_FILES = {
 }
 
 # Vulkan's loader reads every manifest in this directory, below each of these (Vulkan-Loader,
-# docs/LoaderDriverInterface.md).
+# LoaderDriverInterface.md).
 VULKAN_DIR = "vulkan/icd.d"
 VULKAN_BASES = ("/etc/xdg", "/etc", "/usr/local/share", "/usr/share")
 VULKAN_LIBRARIES = ("libGLX_nvidia", "libEGL_nvidia")
