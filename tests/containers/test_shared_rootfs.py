@@ -7,7 +7,7 @@ from gpu_runtime.plan.make import egl_profile
 from tests.harness import ways_in
 from tests.harness.bundles import bind_mount
 from tests.harness.forked_start import held_namespace, rehearse
-from tests.harness.image_kinds import add_driver_library
+from tests.harness.image_kinds import add_compat_library, add_driver_library
 from tests.harness.images import LIBRARY_DIRECTORY, copy_image
 from tests.harness.inspection import driver_version
 from tests.harness.specs import asking_for
@@ -116,3 +116,17 @@ def test_nvidias_hooks_take_nothing_either(run_container, make_bundle, launcher,
     assert_intact(first, node)
     assert first.sh(f"readlink {LIBRARY_DIRECTORY}/libcuda.so").startswith("/usr/lib/nvidia-host/")
     assert first.read(EGL_PROFILE) == egl_profile([3])
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("order", [("compute", "utility"), ("utility", "compute")])
+def test_each_keeps_its_own_choice_of_libcuda(run_container, node, plain, order):
+    add_compat_library(plain, "580.95.05", [550])
+    first = run_container(env=asking_for("0", order[0]), edit=using(plain))
+    before = driver_version(first)
+
+    second = run_container(env=asking_for("1", order[1]), edit=using(plain))
+
+    assert driver_version(first) == before
+    assert driver_version(first if order[0] == "compute" else second) == "580.95.05"
+    assert driver_version(second, "libnvidia-ml.so.1") == node.driver_version or order[1] == "compute"

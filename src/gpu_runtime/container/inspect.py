@@ -6,6 +6,7 @@ import os
 import stat
 
 from gpu_runtime.base import limits
+from gpu_runtime.container.sharing import dirs_in_use
 from gpu_runtime.linux import machine
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.node.driver.contents import MPS_DIR, VULKAN_BASES
@@ -65,6 +66,7 @@ def inspect_image(root: Root, volumes: list[Volume], env: dict[str, str]) -> Ima
         blocked=frozenset(blocked),
         volumes={root.real_path(volume.destination): volume for volume in volumes},
         env=env,
+        dirs_in_use=dirs_in_use(root),
         has_nix_store=root.status(_NIX_STORE) is not None
         or any(volume.destination in ("/nix", _NIX_STORE) for volume in volumes),
     )
