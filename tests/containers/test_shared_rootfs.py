@@ -129,4 +129,8 @@ def test_each_keeps_its_own_choice_of_libcuda(run_container, node, plain, order)
 
     assert driver_version(first) == before
     assert driver_version(first if order[0] == "compute" else second) == "580.95.05"
-    assert driver_version(second, "libnvidia-ml.so.1") == node.driver_version or order[1] == "compute"
+    assert (
+        driver_version(first if order[0] == "utility" else second, "libnvidia-ml.so.1") == node.driver_version
+    )
+    first.sh("ldconfig")
+    assert driver_version(first) == before
