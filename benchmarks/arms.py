@@ -3,6 +3,12 @@
 from typing import NamedTuple
 
 
+class Node(NamedTuple):
+    profile: str
+    gpus: int
+    nvml_ms: int
+
+
 class Setup(NamedTuple):
     """All that a timing depends on. Cases with the same Setup share their timings."""
 
@@ -13,14 +19,28 @@ class Setup(NamedTuple):
     mounts: int = 0  # bind mounts of the container's own
     node_gpus: int = 8
     way: str = "wrapper"  # or "cdi" or "prestart": a hook under bare runc
-    linker_cache: str = "ldconfig"
+    mig: bool = False  # it asks for one MIG device, of a node with four H100s
+    nvml_ms: int = 0  # how long NVML takes to start, for each GPU of the node
+    packaged: bool = True  # the driver is kept and the service runs, as the packages arrange
+    linker_cache: str = ""  # in place of the default
     cold: bool = False  # the state directory is deleted before each start
+
+    @property
+    def node(self):
+        """What decides which simulated node it runs on."""
+        return (
+            Node("h100-mig", 4, self.nvml_ms) if self.mig else Node("dgx-a100", self.node_gpus, self.nvml_ms)
+        )
+
+    @property
+    def devices(self):
+        return ["1:0"] if self.mig else list(map(str, range(self.gpus)))
 
     @property
     def env(self):
         if not self.gpus or self.way == "cdi":
             return {}
-        devices = ",".join(map(str, range(self.gpus)))
+        devices = ",".join(self.devices)
         return {"NVIDIA_VISIBLE_DEVICES": devices, "NVIDIA_DRIVER_CAPABILITIES": self.capabilities}
 
     @property
@@ -30,8 +50,8 @@ class Setup(NamedTuple):
 
     @property
     def for_peer(self):
-        """It has no cache and no merge, and is timed only as a wrapper."""
-        return self._replace(linker_cache="ldconfig", cold=False) if self.way == "wrapper" else None
+        """It has no cache and none of our settings, and is timed only as a wrapper."""
+        return self._replace(packaged=True, linker_cache="", cold=False) if self.way == "wrapper" else None
 
 
 class Case(NamedTuple):
@@ -50,23 +70,33 @@ _LIBRARIES = (1000, 2500, 5000, 10_000)
 GROUPS = {
     "usual": (
         Case("A verb that passes through (state)", Setup("state"), 1.15),
-        Case("No GPU", Setup(), 1.2),
-        Case("1 GPU, small image", Setup(gpus=1), 2.3),
-        Case("8 GPUs, small image", Setup(gpus=8), 2.3),
+        Case("No GPU", Setup(), 1.1),
+        Case("1 GPU", Setup(gpus=1), 1.75),
+        Case("8 GPUs", Setup(gpus=8), 1.75),
+        Case("1 MIG device", Setup(gpus=1, mig=True), 1.75),
         # NVIDIA's toolkit mounts every file whatever is asked for, so this is the like-for-like row.
-        Case("1 GPU, small image, all capabilities", Setup(gpus=1, capabilities="all")),
-        Case("1 GPU, 1,000 libraries", Setup(gpus=1, libraries=1000), 4.0),
-        Case("1 GPU, 1,000 libraries, merge", Setup(gpus=1, libraries=1000, linker_cache="merge"), 2.2),
+        Case("1 GPU, all capabilities", Setup(gpus=1, capabilities="all"), 1.85),
+        Case("1 GPU, 1,000 libraries", Setup(gpus=1, libraries=1000), 1.9),
+        Case("1 GPU, 10,000 libraries", Setup(gpus=1, libraries=10_000), 3.0),
+        Case("1 GPU, through CDI", Setup(gpus=1, way="cdi"), 2.2),
+        Case("1 GPU, through the prestart hook", Setup(gpus=1, way="prestart")),
     ),
-    "cold": (Case("1 GPU, small image, cold cache", Setup(gpus=1, cold=True)),),
-    "hooks": (
-        Case("1 GPU, small image, CDI hook", Setup(gpus=1, way="cdi")),
-        Case("1 GPU, small image, prestart hook", Setup(gpus=1, way="prestart")),
+    "slow-nvml": (
+        Case("Slow NVML, 1 GPU", Setup(gpus=1, nvml_ms=100)),
+        Case("Slow NVML, 8 GPUs", Setup(gpus=8, nvml_ms=100)),
+        Case("Slow NVML, 1 MIG device", Setup(gpus=1, mig=True, nvml_ms=100)),
+        Case("Slow NVML, 1 MIG device, unpackaged", Setup(gpus=1, mig=True, nvml_ms=100, packaged=False)),
+    ),
+    "unpackaged": (
+        Case("Unpackaged, 1 GPU", Setup(gpus=1, packaged=False)),
+        Case("Unpackaged, 1 GPU, all capabilities", Setup(gpus=1, capabilities="all", packaged=False)),
+        Case("Unpackaged, 1 GPU, through CDI", Setup(gpus=1, way="cdi", packaged=False)),
+        Case("Unpackaged, 1 GPU, cold cache", Setup(gpus=1, packaged=False, cold=True)),
     ),
     "gpus": _growth("{} of 64 GPUs", "gpus", (8, 16, 32, 64), node_gpus=64),
-    "libraries": _growth("{:,} libraries, ldconfig", "libraries", _LIBRARIES, gpus=1),
-    "libraries-merge": _growth(
-        "{:,} libraries, merge", "libraries", _LIBRARIES, gpus=1, linker_cache="merge"
+    "libraries": _growth("{:,} libraries", "libraries", _LIBRARIES, gpus=1),
+    "libraries-ldconfig": _growth(
+        "{:,} libraries, ldconfig", "libraries", _LIBRARIES, gpus=1, linker_cache="ldconfig"
     ),
     "mounts": _growth("{:,} mounts", "mounts", (100, 250, 500, 1000), gpus=1),
 }

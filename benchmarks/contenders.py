@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import tomlkit
+import yaml
 
 from benchmarks.timing import Failure
 from gpu_runtime.cdi.registry import load_registry, resolve
 from gpu_runtime.oci.apply import apply_edits, sort_mounts
 from gpu_runtime.oci.container import Container
 from gpu_runtime.oci.editor import RECORD, Editor
+from tests.harness import REPOSITORY
 from tests.harness.launchers import install_launcher
 from tests.harness.runtimes import SYSTEM_PATH
 
@@ -29,8 +31,17 @@ def bare(runc):
     return Contender(BARE, runc, {"PATH": SYSTEM_PATH})
 
 
-def install(directory, node, runc, linker_cache="ldconfig"):
-    return install_launcher(directory, node, runc, {"linker-cache": linker_cache})
+def install(directory, node, runc, *, packaged, linker_cache=""):
+    """With `packaged`, it has the settings that the .deb and the .rpm turn on."""
+    settings = {"keep-driver-dir": str(directory / "drivers"), "cdi-spec-dirs": [str(directory / "served")]}
+    if packaged:
+        settings |= yaml.safe_load((REPOSITORY / "packaging/defaults.yaml").read_text())
+    if linker_cache:
+        settings["linker-cache"] = linker_cache
+    launcher = install_launcher(directory, node, runc, settings)
+    if packaged and not any(directory.glob("drivers/*/manifest.json")):
+        raise Failure(f"the driver was not kept. {directory} must be on a disk.")
+    return launcher
 
 
 def ours(launcher, runc, setup):
@@ -39,7 +50,7 @@ def ours(launcher, runc, setup):
     else:
         program, prepare = (
             runc,
-            _cdi_edits(launcher, setup.gpus) if setup.way == "cdi" else _prestart(launcher),
+            _cdi_edits(launcher, setup.devices) if setup.way == "cdi" else _prestart(launcher),
         )
     return Contender(OURS, program, {"PATH": SYSTEM_PATH}, prepare)
 
@@ -54,7 +65,7 @@ def _prestart(launcher):
     return lambda spec: spec.update(hooks={"prestart": [hook]})
 
 
-def _cdi_edits(launcher, gpus):
+def _cdi_edits(launcher, devices):
     """An engine applies them in its own process, and then calls bare runc."""
     directory = launcher.directory / "cdi"
     directory.mkdir(exist_ok=True)
@@ -63,7 +74,7 @@ def _cdi_edits(launcher, gpus):
     )
     if result.returncode != 0:
         raise Failure(f"cannot generate a CDI spec:\n{result.stderr}")
-    edits = resolve(load_registry((str(directory),)), tuple(f"nvidia.com/gpu={n}" for n in range(gpus)))
+    edits = resolve(load_registry((str(directory),)), tuple(f"nvidia.com/gpu={n}" for n in devices))
 
     def prepare(spec):
         editor = Editor(spec)

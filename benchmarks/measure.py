@@ -1,6 +1,7 @@
 """One run of the benchmark, inside the sandbox."""
 
 import functools
+import itertools
 import random
 import statistics
 from typing import NamedTuple
@@ -40,11 +41,17 @@ class Bench:
         self.directory, self.runc, self.peer_program = directory, runc, peer
         self.node, self.image = functools.cache(self._node), functools.cache(self._image)
         self.launcher, self.peer = functools.cache(self._launcher), functools.cache(self._peer)
+        self._numbers = itertools.count()
         self.volume = directory / "volume"
         self.volume.mkdir()
 
-    def _node(self, gpus):
-        return build_node(self.directory / f"node-{gpus}", profile="dgx-a100", gpu_count=gpus)
+    def _new_path(self, kind):
+        return self.directory / f"{kind}-{next(self._numbers)}"
+
+    def _node(self, wanted):
+        node = build_node(self._new_path("node"), profile=wanted.profile, gpu_count=wanted.gpus)
+        node.set_delay(wanted.nvml_ms / 1000)
+        return node
 
     def _image(self, libraries):
         root = self.directory / f"image-{libraries}"
@@ -52,20 +59,20 @@ class Bench:
             return images.build_debian_image(root)
         return images.add_libraries(images.copy_image(self.image(0), root), libraries)
 
-    def _launcher(self, node_gpus, linker_cache, cold):
-        # A cold case has its own, so that it leaves the others' caches warm.
-        directory = self.directory / f"ours-{node_gpus}-{linker_cache}-{'cold' if cold else 'warm'}"
-        return contenders.install(directory, self.node(node_gpus), self.runc, linker_cache)
+    def _launcher(self, node, packaged, linker_cache, _cold):
+        """A cold case has its own, so that it leaves the others' caches warm."""
+        return contenders.install(
+            self._new_path("ours"), self.node(node), self.runc, packaged=packaged, linker_cache=linker_cache
+        )
 
-    def _peer(self, node_gpus):
-        directory = self.directory / f"peer-{node_gpus}"
-        return contenders.peer(directory, self.node(node_gpus), self.runc, self.peer_program)
+    def _peer(self, node):
+        return contenders.peer(self._new_path("peer"), self.node(node), self.runc, self.peer_program)
 
     def contender(self, setup, name):
         if name == OURS:
-            launcher = self.launcher(setup.node_gpus, setup.linker_cache, setup.cold)
+            launcher = self.launcher(setup.node, setup.packaged, setup.linker_cache, setup.cold)
             return contenders.ours(launcher, self.runc, setup)
-        return self.peer(setup.node_gpus) if name == PEER else contenders.bare(self.runc)
+        return self.peer(setup.node) if name == PEER else contenders.bare(self.runc)
 
     def bundle(self, setup, args=("true",), edit=None):
         mounts = [bind_mount(self.volume, f"/mnt/{number}", "ro") for number in range(setup.mounts)]
@@ -100,6 +107,8 @@ def _check_the_grant(bench, setup, contender):
     script = f"gpus=$(ls /dev | grep -c '^nvidia[0-9]'); echo \"it has $gpus GPUs\"; [ $gpus = {setup.gpus} ]"
     if setup.gpus:
         script += " && ldconfig -p | grep -q libcuda.so.1 && probe dlopen libcuda.so.1"
+    if setup.mig:
+        script += " && [ $(ls /dev/nvidia-caps | wc -l) = 2 ]"
     if setup.libraries:
         script += f" && [ $(ldconfig -p | grep -c libfiller) = {setup.libraries} ]"
     with bench.bundle(setup, ["sh", "-c", script], contender.prepare) as bundle:
@@ -109,9 +118,8 @@ def _check_the_grant(bench, setup, contender):
 def _peak_mib(bench):
     """The wrapper's largest resident size up to its exec, which a tiny stand-in for runc reads."""
     setup, fake_runc = MEMORY_CASE.setup, build_fake_runc(bench.directory / "fake_runc")
-    launcher = contenders.install(
-        bench.directory / "fake_runc_launcher", bench.node(setup.node_gpus), fake_runc
-    ).path
+    directory = bench.directory / "fake_runc_launcher"
+    launcher = contenders.install(directory, bench.node(setup.node), fake_runc, packaged=True).path
     peaks = []
     for _ in range(1 + _MEMORY_SAMPLES):
         with bench.bundle(setup) as bundle:

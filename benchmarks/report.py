@@ -77,7 +77,9 @@ def as_text(summary):
     return "\n".join(
         [
             "{runtime}, Python {python}, cgroup {cgroup}, {machine}.".format(**summary),
-            f"Medians of {summary['rounds']} shuffled rounds on a simulated node, whose NVML costs nothing.",
+            f"Medians of {summary['rounds']} shuffled rounds on a simulated node.",
+            "NVML costs nothing, but a slow one takes 100 ms for each of the node's GPUs to start.",
+            "An unpackaged installation has no kept driver and no service.",
             "",
             *_table(fixed, names, ["Target"], _target_cells),
             *_table(growing, names, [f"Added by {OURS}", "For each further item"], _growth_cells),
