@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.harness import kernel, leaks
+from tests.harness import kernel
 from tests.harness.inspection import assert_driver_works, assert_has_exactly, driver_version
 from tests.harness.launchers import CTL
 from tests.harness.specs import asking_for
@@ -18,21 +18,6 @@ OLD, NEW = "550.90.07", "550.107.02"
 MS_NOEXEC, MS_REMOUNT = 8, 32
 
 pytestmark = [pytest.mark.private, pytest.mark.node("h100-mig", driver_version=OLD)]
-
-
-@pytest.fixture
-def kept(workdir, launcher):
-    """The keep-driver-dir of a launcher that has been told to keep the driver, and has not yet done so.
-
-    It must be on a disk, which `make test` does not have, so every test that uses it is marked exhaustive.
-    """
-    if subprocess.check_output(["stat", "-fc", "%T", workdir], text=True).strip() == "tmpfs":
-        pytest.skip("the sandbox has no disk here")
-    launcher.configure({"keep-driver": True, "keep-driver-dir": str(workdir / "store/drivers")})
-    (workdir / "store").mkdir()
-    yield workdir / "store/drivers"
-    if str(workdir / "store") in leaks.mount_points():
-        kernel.unmount(workdir / "store")
 
 
 def ctl(launcher, command, *flags):
@@ -124,8 +109,11 @@ def test_the_copy_lasts_until_the_new_module_is_loaded(node, launcher, run_conta
     assert versions(kept) == {OLD}, "a container's start neither makes a copy nor frees one"
 
     ctl(launcher, "install")
-    assert [path.name for path in kept.iterdir()] == [NEW]
     assert driver_version(running) == OLD
+
+    running.delete()
+    ctl(launcher, "install")
+    assert [path.name for path in kept.iterdir()] == [NEW]
 
 
 @pytest.mark.exhaustive
@@ -141,7 +129,9 @@ def test_watch_keeps_each_driver_and_frees_the_last(node, launcher, runtime, run
         node.set_mig(2, ["3g.40gb"])
         [mig] = node.gpus[2].mig_devices
         wait_for(lambda: mig.uuid in spec.read_text())
-        assert_has_exactly(run_container(**by_cdi(launcher, runtime, mig.uuid)), node, [2], [mig])
+        container = run_container(**by_cdi(launcher, runtime, mig.uuid))
+        assert_has_exactly(container, node, [2], [mig])
+        container.delete()
 
         node.load_driver(NEW)
         wait_for(lambda: describes(NEW))

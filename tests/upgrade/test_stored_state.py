@@ -153,12 +153,17 @@ def test_the_kept_driver_serves_after_the_hosts_libraries_are_upgraded(host, run
     if not any(kept.glob("*/manifest.json")) and host.output("stat", "-fc", "%T", ".").strip() == "tmpfs":
         pytest.skip("the sandbox has no disk here")
     host.generate_cdi_spec()
-    run_container(program=host.wrapper, env=asking_for(FIRST_GPU))
+    containers = [run_container(program=host.wrapper, env=asking_for(FIRST_GPU))]
     host.upgrade()
 
     host.node.simulate(f"node.install_driver({NEWER_DRIVER!r})")
     for request in (FIRST_GPU, f"nvidia.com/gpu={FIRST_GPU}"):
-        assert_driver_works(run_container(program=host.wrapper, env=asking_for(request)), host.node)
+        containers.append(run_container(program=host.wrapper, env=asking_for(request)))
+    assert f"{kept}/{host.node.driver_version}/trees/" in json.dumps(containers[1].bundle.spec["mounts"])
+
+    host.install()  # as the next upgrade will
+    for container in containers:
+        assert_driver_works(container, host.node)
 
 
 def test_a_stored_fault_still_holds(host):

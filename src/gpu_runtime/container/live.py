@@ -10,7 +10,7 @@ import stat
 import time
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.linux import children, syscalls
+from gpu_runtime.linux import children, identity, syscalls
 from gpu_runtime.linux.confined import Directory, Root, quoted_reason
 from gpu_runtime.linux.files import is_within
 from gpu_runtime.linux.syscalls import MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, fd_path
@@ -136,33 +136,77 @@ def bind(root: Root, source: str, destination: str, options: Sequence[str]) -> N
 
 def mount_driver(root: Root, plan: Plan, label: str) -> None:
     """Fills the driver's directory, and makes the plan's other mounts. What a CDI spec has mounted stays."""
-    driver_dir, start = plan.driver_dir, len(plan.driver_dir.path)
+    driver_dir = plan.driver_dir
     # Held throughout: by name it could become a link to a volume, whose files we would then replace.
     with (
         _open_driver_dir(root, driver_dir, label) as directory,
         Root(fd_path(directory.fd), root.owner) as ours,
     ):
-        for mount in driver_dir.mounts:
-            _bind_once(ours, mount, mount.destination[start:])
-        for link in driver_dir.links:
-            ours.link(link.path[start:], link.target)
-        for text in driver_dir.texts:
-            ours.write(text.path[start:], text.content.encode())
+        is_tree = _is_tree(directory, driver_dir)
+        for mount in driver_dir.separate_mounts if is_tree else driver_dir.mounts:
+            _bind_once(ours, mount, "/" + driver_dir.relative(mount.destination))
+        for link in () if is_tree else driver_dir.links:
+            ours.link(driver_dir.relative(link.path), link.target)
+        for path in driver_dir.text_dirs:
+            _write_texts(ours, driver_dir, path, label)
         syscalls.restrict_mount(fd_path(directory.fd), MS_RDONLY)
     for mount in plan.mounts:
         _bind_once(root, mount, mount.destination)
 
 
 def _open_driver_dir(root: Root, driver_dir: DriverDirectory, label: str) -> Directory:
-    """Opens the tmpfs on which a CDI spec has mounted the driver, or else a new one."""
+    """Opens what a CDI spec or an earlier call has mounted if that will do, or else the tree, or a new tmpfs."""
     above, name = os.path.split(driver_dir.path)
-    start = len(driver_dir.path)
     with root.directory(above, create=True) as parent:
         parent.make_directory(name)
-        with parent.child(name) as directory, Root(fd_path(directory.fd)) as there:
-            if any(_is_mounted(there, mount, mount.destination[start:]) for mount in driver_dir.mounts):
+        with parent.child(name) as directory:
+            if _is_tree(directory, driver_dir) or _can_be_completed(directory, driver_dir):
                 return Directory(os.dup(directory.fd), root)
+        if driver_dir.tree:
+            return _cover_with_tree(parent, driver_dir.tree)
         return _cover_with_tmpfs(parent, driver_dir.path, MS_NOSUID | MS_NODEV, label)
+
+
+def _is_tree(directory: Directory, driver_dir: DriverDirectory) -> bool:
+    tree = driver_dir.tree
+    return tree is not None and os.path.samestat(os.fstat(directory.fd), os.stat(tree.source))
+
+
+def _can_be_completed(directory: Directory, driver_dir: DriverDirectory) -> bool:
+    """Whether the directory has some of the driver's files, and all else that it lacks can be added."""
+    # What no tree has comes first, since that is what another tree most often lacks.
+    mounts, relative = (*driver_dir.separate_mounts, *driver_dir.in_tree), driver_dir.relative
+    others = (*(link.path for link in driver_dir.links), *driver_dir.text_dirs)
+    with Root(fd_path(directory.fd)) as there:
+        mounted = (_is_mounted(there, mount, relative(mount.destination)) for mount in mounts)
+        if not os.fstatvfs(directory.fd).f_flag & os.ST_RDONLY:
+            return any(mounted)
+        return bool(mounts) and all(mounted) and all(there.status(relative(path)) for path in others)
+
+
+def _cover_with_tree(parent: Directory, tree: Mount) -> Directory:
+    """Mounts a tree on its destination, which is in `parent`, and opens it."""
+    name = os.path.basename(tree.destination)
+    with parent.child(name) as covered:
+        syscalls.mount(tree.source, fd_path(covered.fd), flags=syscalls.MS_BIND)
+    directory = parent.child(name)
+    if not os.path.samestat(os.fstat(directory.fd), os.stat(tree.source)):
+        raise OSError(f"{tree.destination} was replaced while it was being mounted")
+    syscalls.mount("", fd_path(directory.fd), flags=syscalls.MS_PRIVATE)
+    syscalls.restrict_mount(fd_path(directory.fd), MS_RDONLY | MS_NOSUID | MS_NODEV)
+    return directory
+
+
+def _write_texts(ours: Root, driver_dir: DriverDirectory, path: str, label: str) -> None:
+    """Writes the texts of the directory `path` on a tmpfs, since the driver's directory may be a shared tree."""
+    with ours.directory(os.path.dirname(driver_dir.relative(path)), create=True) as parent:
+        parent.make_directory(os.path.basename(path))
+        directory = _cover_with_tmpfs(parent, path, MS_NOSUID | MS_NODEV | MS_NOEXEC, label)
+    with directory:
+        for text in driver_dir.texts:
+            if os.path.dirname(text.path) == path:
+                directory.write(os.path.basename(text.path), text.content.encode())
+        syscalls.restrict_mount(fd_path(directory.fd), MS_RDONLY)
 
 
 def _cover_with_tmpfs(parent: Directory, path: str, flags: int, label: str) -> Directory:
@@ -174,7 +218,7 @@ def _cover_with_tmpfs(parent: Directory, path: str, flags: int, label: str) -> D
     if '"' in label:
         raise OSError("linux.mountLabel has a quotation mark in it")
     # The quotes are for the comma between a label's categories.
-    options = "mode=755,size=1m" + (f',context="{label}"' if label and _has_selinux() else "")
+    options = "mode=755,size=1m" + (f',context="{label}"' if label and identity.has_selinux() else "")
     name = os.path.basename(path)
     with parent.child(name) as covered:
         syscalls.mount("tmpfs", fd_path(covered.fd), "tmpfs", flags, options)
@@ -182,11 +226,6 @@ def _cover_with_tmpfs(parent: Directory, path: str, flags: int, label: str) -> D
     if directory.names() or os.fstat(directory.fd).st_dev == os.fstat(parent.fd).st_dev:
         raise OSError(f"{path} was replaced while it was being mounted")
     return directory
-
-
-def _has_selinux() -> bool:
-    """Whether SELinux is on. Otherwise the kernel refuses a mount that has a label."""
-    return os.path.exists("/sys/fs/selinux/enforce")
 
 
 def _is_mounted(root: Root, mount: Mount, path: str) -> bool:

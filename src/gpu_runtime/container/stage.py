@@ -14,7 +14,7 @@ from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.container.proc_view import make_fstab, read_view
 from gpu_runtime.linux import files
 from gpu_runtime.plan.image import Image
-from gpu_runtime.plan.model import Mount, Plan
+from gpu_runtime.plan.model import DriverDirectory, Mount, Plan
 
 
 class Stage(NamedTuple):
@@ -23,7 +23,8 @@ class Stage(NamedTuple):
     path: str
     contents: dict[str, bytes | str | None]
     """By relative path: a file's bytes, a link's target, or None for a directory."""
-    driver_dir: Mount
+    driver_mounts: tuple[Mount, ...]
+    """The driver's directory, and then the directories in it that are this container's own."""
     proc_mounts: tuple[Mount, ...]
 
     @property
@@ -33,14 +34,8 @@ class Stage(NamedTuple):
 
 def plan_stage(bundle_dir: str, rootfs: str, plan: Plan, image: Image) -> Stage:
     """Works out a container's stage. It reads the host's procfs, and writes nothing."""
-    contents: dict[str, bytes | str | None] = {"driver": None}
-    start = len(plan.driver_dir.path)
-    for mount in plan.driver_dir.mounts:
-        contents["driver" + mount.destination[start:]] = None if mount.is_directory else b""
-    for link in plan.driver_dir.links:
-        contents["driver" + link.path[start:]] = link.target
-    for text in plan.driver_dir.texts:
-        contents["driver" + text.path[start:]] = text.content.encode()
+    contents = {f"driver/{name}": content for name, content in _driver_contents(plan.driver_dir).items()}
+    contents["driver"] = None
     view = read_view(plan.proc, image)
     if view:
         contents.update({f"proc/{name}": content for name, content in view.contents.items()})
@@ -51,8 +46,27 @@ def plan_stage(bundle_dir: str, rootfs: str, plan: Plan, image: Image) -> Stage:
     if view:
         mounts = (Mount(f"{path}/proc", view.covered, "shows only its GPUs", is_directory=True), *view.binds)
         contents["fstab"] = make_fstab(mounts, rootfs)
-    driver_dir = Mount(f"{path}/driver", plan.driver_dir.path, "holds the driver's files", is_directory=True)
-    return Stage(path, contents, driver_dir, mounts)
+    return Stage(path, contents, _driver_mounts(plan.driver_dir, f"{path}/driver"), mounts)
+
+
+def _driver_contents(directory: DriverDirectory) -> dict[str, bytes | str | None]:
+    """Gives the driver directory's texts, and unless a tree has them, its mount points and links."""
+    contents: dict[str, bytes | str | None] = {text.path: text.content.encode() for text in directory.texts}
+    if not directory.tree:
+        contents |= {mount.destination: None if mount.is_directory else b"" for mount in directory.mounts}
+        contents |= {link.path: link.target for link in directory.links}
+    return {directory.relative(path): content for path, content in contents.items()}
+
+
+def _driver_mounts(directory: DriverDirectory, staged: str) -> tuple[Mount, ...]:
+    """Mounts the directory `staged` whole, or else a tree with the staged texts on it."""
+    if not directory.tree:
+        return (Mount(staged, directory.path, "holds the driver's files", is_directory=True),)
+    texts = (
+        Mount(f"{staged}/{directory.relative(path)}", path, "is this container's own", is_directory=True)
+        for path in directory.text_dirs
+    )
+    return (directory.tree, *texts)
 
 
 def write_stage(stage: Stage, label: str = "") -> None:

@@ -197,6 +197,8 @@ def _list_edits(result: Explanation, edit: SpecEdit, *, as_nodes: bool) -> None:
         result.files = [
             {"path": text.path, "reason": text.reason} for text in (*plan.driver_dir.texts, *plan.texts)
         ]
+        in_tree = (mount for mount in plan.driver_dir.mounts if mount in plan.driver_dir.in_tree)
+        result.files += [{"path": mount.destination, "reason": mount.reason} for mount in in_tree]
         if choice := result.linker_cache:
             reason = f"lists {', '.join(plan.library_dirs)} first; by {choice['method']}: {choice['reason']}"
             result.files.append({"path": LINKER_CACHE, "reason": reason})

@@ -6,8 +6,8 @@ since they would write the rest again.
 
 from __future__ import annotations
 
+import errno
 import os
-import shutil
 from functools import partial
 
 from gpu_runtime.cdi.publish import DEFAULT_OUTPUT
@@ -94,6 +94,7 @@ def free_driver(changeset: Changeset, settings: Settings) -> None:
 
 
 def _free(directory: str) -> None:
-    shutil.rmtree(directory)
+    if not snapshot.free_snapshot(directory):
+        raise OSError(errno.EBUSY, "a container has just begun to use it, and must end first", directory)
     if not os.listdir(parent := os.path.dirname(directory)) and not os.path.ismount(parent):
         os.rmdir(parent)

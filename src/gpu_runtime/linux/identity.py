@@ -51,3 +51,8 @@ def can_traverse(directory: str, uid: int, gid: int) -> bool:
         if path == "/":
             return True
         path = os.path.dirname(path)
+
+
+def has_selinux() -> bool:
+    """Whether SELinux is on. Otherwise the kernel refuses a mount that has a label."""
+    return os.path.exists("/sys/fs/selinux/enforce")

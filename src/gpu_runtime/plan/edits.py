@@ -92,7 +92,7 @@ def edits_of(plan: Plan, driver_dir: MountEdit, groups: tuple[int, ...]) -> Edit
     """
     return Edits(
         nodes=tuple(map(node_edit, plan.devices)),
-        mounts=(driver_dir, *map(bind_edit, (*plan.driver_dir.mounts, *plan.mounts))),
+        mounts=(driver_dir, *map(bind_edit, (*plan.driver_dir.separate_mounts, *plan.mounts))),
         env=plan.env,
         groups=groups,
     )

@@ -23,11 +23,13 @@ class Mount(NamedTuple):
     reason: str
     writable: bool = False
     is_directory: bool = False
+    has_code: bool = False
+    """Whether it is a directory of libraries and programs."""
 
     @property
     def options(self) -> list[str]:
         # A user namespace may not drop the noexec of /run, where bundles and sockets are.
-        noexec = ["noexec"] if self.writable or self.is_directory else []
+        noexec = ["noexec"] if (self.writable or self.is_directory) and not self.has_code else []
         return ["rw" if self.writable else "ro", "nosuid", "nodev", *noexec]
 
 
@@ -62,6 +64,24 @@ class DriverDirectory(NamedTuple):
     mounts: tuple[Mount, ...]
     links: tuple[Link, ...]
     texts: tuple[Text, ...] = ()
+    tree: Mount | None = None
+    """A kept driver's tree, which is mounted as this directory. It has the links, and most of the files."""
+    in_tree: frozenset[Mount] = frozenset()
+    """Those of `mounts` whose files the tree has."""
+
+    @property
+    def separate_mounts(self) -> tuple[Mount, ...]:
+        """The mounts that have to be made one by one."""
+        return tuple(mount for mount in self.mounts if mount not in self.in_tree)
+
+    @property
+    def text_dirs(self) -> tuple[str, ...]:
+        """The directories of the texts. A tree is shared, so each container gets its own mounted on these."""
+        return tuple(dict.fromkeys(text.path.rpartition("/")[0] for text in self.texts))
+
+    def relative(self, path: str) -> str:
+        """Spells a path in this directory from its top."""
+        return path[len(self.path) + 1 :]
 
 
 class ProcView(NamedTuple):

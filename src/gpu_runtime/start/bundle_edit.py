@@ -21,6 +21,7 @@ from gpu_runtime.oci.container import Container
 from gpu_runtime.oci.editor import Editor
 from gpu_runtime.oci.runtime import is_gvisor
 from gpu_runtime.plan.edits import Edits, Hook, bind_edit, edits_of
+from gpu_runtime.plan.tree import with_tree
 from gpu_runtime.request.model import Requested
 from gpu_runtime.start.pipeline import Decision, decide, open_rootfs, prepare_host_nodes
 from gpu_runtime.start.progress import Progress
@@ -71,7 +72,9 @@ def edit_spec(
     if requested.request:
         container = bundle.container(dry_run=dry_run)
         decision = decide(requested.request, container, settings, progress, dry_run=dry_run)
-        grant = Grant(decision, plan_stage(bundle.directory, container.rootfs, decision.plan, decision.image))
+        plan = with_tree(decision.plan, decision.node, settings, dry_run=dry_run)
+        stage = plan_stage(bundle.directory, container.rootfs, plan, decision.image)
+        grant = Grant(decision._replace(plan=plan), stage)
         own_edits = _edits_of_grant(grant, progress.warnings)
         apply_edits(editor, own_edits, container)
         edits = edits.append(own_edits)
@@ -114,7 +117,8 @@ def _edits_of_grant(grant: Grant, warnings: list[str]) -> Edits:
                 f"some device nodes belong to the host's group {gid}, which the container's user namespace lacks. "
                 "Only a process that already has that group can open them."
             )
-    edits = edits_of(plan, bind_edit(grant.stage.driver_dir), tuple(groups))
+    driver_dir, *text_dirs = map(bind_edit, grant.stage.driver_mounts)
+    edits = edits_of(plan, driver_dir, tuple(groups)).append(Edits(mounts=tuple(text_dirs)))
     if not grant.stage.proc_mounts or is_gvisor(grant.decision.settings.runtimes):
         return edits
     return edits.append(Edits(hooks=(_proc_hook(container, grant.stage),)))

@@ -9,6 +9,7 @@ from gpu_runtime.container.proc_view import read_view
 from gpu_runtime.linux import cgroups, identity
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.plan.model import Device
+from gpu_runtime.plan.tree import with_tree
 from gpu_runtime.start.pipeline import Decision, prepare_host_nodes
 
 
@@ -28,6 +29,7 @@ def apply_live(
     """
     settings, _, _, root, image, plan = decision
     assert root is not None
+    plan = with_tree(plan, decision.node, settings)
     _check_environment(decision, warnings)
     owner = _node_owner(decision)
     prepare_host_nodes(placed, settings, warnings, mounted=owner is None)

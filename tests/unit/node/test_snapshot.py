@@ -53,3 +53,20 @@ def test_a_damaged_or_foreign_manifest_is_passed_over(manifest, load, damage):
     with pytest.raises(Refusal) as raised:
         load(manifest | damage)
     assert raised.value.code == "node.libraries-missing"
+
+
+@pytest.mark.parametrize("answers", [[True], [False, True]], ids=["running", "just starting"])
+def test_a_snapshot_that_a_container_has_mounted_is_not_freed(tmp_path, manifest, monkeypatch, answers):
+    monkeypatch.setattr(snapshot, "is_mounted", lambda _: answers.pop(0))
+
+    assert not snapshot.free_snapshot(f"{tmp_path}/kept/550.1")
+    assert (tmp_path / "kept/550.1/lib64/libnvx.so.1").exists()
+
+
+def test_what_an_interrupted_removal_left_is_freed(tmp_path, write, settings, manifest):
+    write("kept/550.1.freeing/lib32/libnvx.so.1", "a library")
+    write("kept/550.1/manifest.json", json.dumps(manifest))
+
+    found = snapshot.own_snapshots(settings._replace(keep_driver_dir=f"{tmp_path}/kept"))
+    assert list(map(snapshot.free_snapshot, found)) == [True, True]
+    assert not any((tmp_path / "kept").iterdir())

@@ -2,10 +2,12 @@
 
 Each version has a directory in `keep-driver-dir`, with the files and a manifest. Files are only ever added:
 in the middle of an upgrade, what is on disk under an unchanged name may already be the next driver's.
+Starts add the directories of `node.driver.tree`, which the manifest does not list.
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import os
@@ -26,6 +28,8 @@ from gpu_runtime.node.model import Driver, DriverFile, Library
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
+# Added to the name of a snapshot that is being removed.
+_FREEING = ".freeing"
 _IN_RAM = ("tmpfs", "ramfs", "rootfs", "devtmpfs")
 # A manifest has this in place of the capabilities of a library that is `only_if_needed`.
 _ONLY_IF_NEEDED = ("dependency",)
@@ -162,19 +166,20 @@ def own_snapshots(settings: Settings) -> list[str]:
     """Lists the snapshots' directories. One that was made for another driver-root is not ours to free."""
 
     def is_ours(directory: str) -> bool:
+        if directory.endswith(_FREEING):
+            return True
         try:
             return bool(_read_manifest(directory, _OWNER_SCHEMA)["driver_root"] == settings.driver_root)
         except (OSError, ValueError):
             return settings.keep_driver and os.path.isdir(f"{directory}/lib64")  # never finished
 
-    versions = (
-        name for name in files.list_names(settings.keep_driver_dir) if name.replace(".", "").isdigit()
-    )
+    names = files.list_names(settings.keep_driver_dir)
+    versions = (name for name in names if name.removesuffix(_FREEING).replace(".", "").isdigit())
     return sorted(filter(is_ours, (_directory(settings, version) for version in versions)))
 
 
 def is_mounted(directory: str) -> bool:
-    """Whether a running container has a file of this snapshot. Its spec names that file for its next start."""
+    """Whether a running container has mounted a tree or a file of this snapshot."""
     mount = _mount_holding(directory)
     if mount is None:
         return False
@@ -189,11 +194,33 @@ def is_mounted(directory: str) -> bool:
     return False
 
 
+def free_snapshot(directory: str) -> bool:
+    """Removes a snapshot unless a container uses it, and says whether it did. Raises OSError.
+
+    A container that has mounted a tree would lose each file as it was unlinked.
+    """
+    if is_mounted(directory):
+        return False
+    doomed = directory.removesuffix(_FREEING) + _FREEING
+    if directory != doomed:
+        if os.path.isdir(doomed) and not free_snapshot(doomed):
+            return False
+        # A container may be starting. Once the name has gone, it either has its mount or cannot get one.
+        os.rename(directory, doomed)
+        if is_mounted(doomed):
+            os.rename(doomed, directory)
+            return False
+    if os.path.isdir(doomed):
+        shutil.rmtree(doomed)
+    return True
+
+
 def _free_others(settings: Settings, version: str) -> None:
-    """Frees the versions that are not loaded. A container keeps what it has mounted, and no start can use them."""
+    """Frees the versions that are not loaded, which no start can use. One that stays is tried again next time."""
     for directory in own_snapshots(settings):
         if directory != _directory(settings, version):
-            shutil.rmtree(directory, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                free_snapshot(directory)
 
 
 def _is_noexec(path: str) -> bool:
