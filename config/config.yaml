@@ -18,9 +18,13 @@ version: 1
 # The prefix of the /proc and /sys that describe the GPUs.
 #host-root: /
 
-# Where caches are kept, and the device plugin's memory of faults. Deleting them harms no container.
+# Where caches are kept. Deleting them harms no container.
 # Other users than root use $XDG_RUNTIME_DIR/gpu-runtime, unless this directory is their own.
 #state-dir: /run/gpu-runtime
+
+# Where what must outlast a boot is kept, such as drains. Every user's starts read it, so a user's own
+# configuration must name the same directory.
+#data-dir: /var/lib/gpu-runtime
 
 # Gets one JSON line for each grant, refusal and warning. `none` turns it off, which is the default for
 # other users than root.

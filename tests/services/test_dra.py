@@ -309,7 +309,7 @@ def test_slices_follow_deletion_mig_and_faults(node, site):
     wait_for_value(lambda: whole.uuid in api.uuids(), False)
     assert "unhealthy: XID 79" in site.refusal(api.allocate(name_of(whole)))
     assert site.refusal(api.allocate(name_of(whole), adminAccess=True)) == ""
-    assert whole.uuid in (site.state.parent / "gpu-faults.json").read_text()
+    assert (node.root / f"run/gpu-runtime-node/faults/{whole.uuid}.xid.json").exists()
 
     stale = api.allocate(next(name for name in devices if "2g20gb" in name))
     node.set_mig(1, ["7g.80gb"])

@@ -2,9 +2,12 @@
 
 import json
 import signal
+import subprocess
 
 import pytest
 
+from tests.harness import leaks
+from tests.harness.launchers import CTL
 from tests.harness.waiting import wait_for, wait_for_value
 from tests.services.kubelet import GPU
 
@@ -29,7 +32,7 @@ def test_a_transient_fault_ends_and_a_fatal_one_lasts_until_a_reboot(node, kubel
     assert plugin.metric("device_fault", uuid=fatal, reason="XID 79 (fallen off the bus)", fatal="true") == 1
 
     plugin.stop()
-    record = workdir / "state/gpu-faults.json"
+    [record] = node.root.glob("run/gpu-runtime-node/faults/*.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"boot_id": "an earlier boot"}))
     start(QUICK)
     assert kubelet.unhealthy() == set()
@@ -38,11 +41,9 @@ def test_a_transient_fault_ends_and_a_fatal_one_lasts_until_a_reboot(node, kubel
 @pytest.mark.node("h100-mig")
 def test_a_fault_covers_every_replica_and_only_its_instance(node, kubelet, start):
     slicing = [{"name": name, "replicas": 2} for name in ("gpu", "mig-1g.10gb")]
-    # No directory can be made there, so the faults are kept beside the sockets.
     start(
         "--mig-strategy=mixed",
         sharing={"timeSlicing": {"resources": slicing}},
-        settings={"state-dir": "/proc/x"},
     )
     wait_for_value(lambda: len(kubelet.capacity()), 5)
     instance = node.gpus[1].mig_devices[2]
@@ -51,8 +52,11 @@ def test_a_fault_covers_every_replica_and_only_its_instance(node, kubelet, start
     node.inject_xid(3, 48)
     replicas = {f"{each.uuid}::{number}" for each in (node.gpus[0], instance) for number in (0, 1)}
     wait_for_value(kubelet.unhealthy, replicas | {mig.uuid for mig in node.gpus[3].mig_devices})
-    record = json.loads((kubelet.directory / "gpu-faults.json").read_text())
-    assert record["xids"] == {node.gpus[0].uuid: 79, node.gpus[3].uuid: 48}
+    stored = (json.loads(path.read_text()) for path in node.root.glob("run/gpu-runtime-node/faults/*.json"))
+    assert {fault["device"]: fault["xid"] for fault in stored} == {
+        node.gpus[0].uuid: 79,
+        node.gpus[3].uuid: 48,
+    }
 
 
 @pytest.mark.exhaustive
@@ -94,3 +98,39 @@ def test_a_failure_of_nvml_leaves_the_gpus_on_offer(node, kubelet, start):
     assert (kubelet.capacity(), kubelet.unhealthy()) == ({GPU: 8}, set())
     assert kubelet.prefer(2, kubelet.ids()[:4]) == kubelet.ids()[2:4]
     assert plugin.get("/readyz")[0] == 200
+
+
+def watched_gpus(node):
+    """The indices of the GPUs that an NVML child has been asked to watch, and so keeps open."""
+    watches = [
+        command for command in leaks.processes().values() if "nvml.child" in command and "watch" in command
+    ]
+    return {gpu.index for gpu in node.gpus if any(gpu.uuid in command for command in watches)}
+
+
+@pytest.mark.node("dgx-a100", gpu_count=3, driver_version="570.86.15")
+def test_the_plugin_follows_drains_the_drivers_verdict_and_the_hosts_faults(node, kubelet, start):
+    def ctl(*arguments):
+        env = {"GPU_RUNTIME_CONFIG": str(node.config)}
+        return subprocess.run([CTL, *arguments], env=env, capture_output=True, text=True).stdout
+
+    uuids = [gpu.uuid for gpu in node.gpus]
+    node.inject_xid(2, 48)
+    assert "XID 48" in ctl("list")
+    node.set_recovery_action(2, "reset")
+    plugin = start(QUICK)
+    assert kubelet.unhealthy() == {uuids[2]}
+
+    ctl("drain", "0")
+    wait_for_value(kubelet.unhealthy, {uuids[0], uuids[2]})
+    wait_for_value(lambda: watched_gpus(node), {1})
+
+    node.inject_xid(1, 94)
+    node.set_recovery_action(1, "drain-and-reset")
+    wait_for(lambda: plugin.said("the driver asks for a reset once its work has ended"))
+    node.reset_gpu(2)
+    ctl("undrain", "0")
+    wait_for_value(kubelet.unhealthy, {uuids[1]})
+    node.reset_gpu(1)
+    wait_for_value(kubelet.unhealthy, set())
+    wait_for_value(lambda: watched_gpus(node), {0, 1, 2})

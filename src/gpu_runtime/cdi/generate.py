@@ -33,7 +33,7 @@ Document = dict[str, Any]
 
 def general_devices(node: Node) -> dict[str, list[Accelerator]]:
     """Gives the devices of the general spec: each working accelerator by index and by UUID, `all` and `none`."""
-    working = accelerators_of([gpu for gpu in node.gpus if not gpu.fault])
+    working = [accelerator for accelerator in accelerators_of(node.gpus) if not accelerator.outage]
     by_index = {accelerator.name: [accelerator] for accelerator in working}
     # CDI allows no slash in a name, and an old driver's MIG UUIDs have two.
     by_uuid = {accelerator.uuid: [accelerator] for accelerator in working if "/" not in accelerator.uuid}

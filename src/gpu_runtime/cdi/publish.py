@@ -14,12 +14,18 @@ from gpu_runtime.linux.programs import LAUNCHER_MARK, find_programs
 from gpu_runtime.linux.python import python_command
 from gpu_runtime.node.devices import create_nodes
 from gpu_runtime.node.load import load_node, scope_of
-from gpu_runtime.node.model import Node
+from gpu_runtime.node.model import Node, outages_of
 from gpu_runtime.request.read import request_for_everything
 
 DEFAULT_OUTPUT = "/var/run/cdi/gpu-runtime.yaml"
 # The hook's arguments stand in stored specs, so they are a format, and this is its version.
 HOOK_VERB = "cdi-1"
+
+
+def service_output(settings: Settings) -> str:
+    """Gives the path of the node service's spec, or "" if cdi-spec-dirs is empty."""
+    directories = settings.cdi_spec_dirs
+    return os.path.join(directories[-1], os.path.basename(DEFAULT_OUTPUT)) if directories else ""
 
 
 def hook_program(launcher: str = "") -> list[str]:
@@ -64,14 +70,15 @@ def _root_options(settings: Settings) -> list[str]:
     return options + (["--library-dirs", ":".join(settings.library_dirs)] if settings.library_dirs else [])
 
 
-def load_whole_node(settings: Settings, warnings: list[str], *, load_modules: bool) -> Node:
+def load_whole_node(
+    settings: Settings, warnings: list[str], *, load_modules: bool, health: bool = True
+) -> Node:
     """Loads all that a spec describes, and makes the host's missing nodes, which rootless engines can only mount."""
-    scope = scope_of(request_for_everything("CDI", settings))
+    scope = scope_of(request_for_everything("CDI", settings))._replace(health=health)
     node = load_node(settings, scope, warnings, change_host=load_modules, fresh=True)
     create_nodes(settings, list(node.devices.nodes.values()), warnings)
-    warnings += [
-        f"GPU {gpu.index} at {gpu.bus_id} is left out: {gpu.fault}." for gpu in node.gpus if gpu.fault
-    ]
+    if health:
+        warnings += [f"{outage}. It is left out." for outage in outages_of(node.gpus)]
     return node
 
 

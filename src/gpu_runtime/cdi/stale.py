@@ -72,11 +72,14 @@ def _gpu_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
             yield f"the device {device['name']} no longer exists"
             continue
         described.add(by_name[key])
+        if by_name[key].outage:
+            yield f"it still has a device that is out of service: {by_name[key].outage}"
+            continue
         paths = {entry["path"] for entry in device["containerEdits"].get("deviceNodes", ())}
         if not paths.issuperset(node_paths(node, by_name[key])):
             yield f"the device {device['name']} now has other nodes"
     # A spec for some of the devices is left alone, but one that offers `all` must know of every one.
     if described and any(device["name"] == "all" for device in spec["devices"]):
         for accelerator in accelerators_of(node.gpus):
-            if accelerator.is_usable and not accelerator.gpu.fault and accelerator not in described:
+            if accelerator.is_usable and not accelerator.outage and accelerator not in described:
                 yield f"it lacks {accelerator.label}"

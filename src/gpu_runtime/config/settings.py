@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     dev_root: Annotated[keys.Path, "dev-root"] = ""
     host_root: Annotated[keys.Path, "host-root"] = "/"
     state_dir: Annotated[keys.Path, "state-dir"] = ""
+    data_dir: Annotated[keys.Path, "data-dir"] = "/var/lib/gpu-runtime"
     log_file: Annotated[keys.PathOrNone, "log-file"] = ""
     library_dirs: Annotated[keys.Paths, "library-dirs"] = ()
     load_kernel_modules: Annotated[keys.Switch, "load-kernel-modules"] = True

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
+
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.node import platforms
-from gpu_runtime.node.model import Node
+from gpu_runtime.node import health_store, platforms
+from gpu_runtime.node.model import Gpu, Node
 from gpu_runtime.request.model import DeviceId, Request
 
 
@@ -21,6 +23,8 @@ class Scope(NamedTuple):
     """The kernel modules that are needed, out of nvidia-uvm and nvidia-modeset."""
     features: frozenset[str] = frozenset()
     imex_channels: tuple[int, ...] = ()
+    health: bool = True
+    """Whether to mark the host's faults and drains. A watcher goes without, and gets what NVML says."""
 
 
 def scope_of_ids(ids: tuple[DeviceId, ...]) -> Scope:
@@ -54,15 +58,31 @@ def load_node(
     """Finds the driver, the GPUs and their device nodes, as far as `scope` needs them.
 
     With `change_host`, it loads the modules that are missing. With `fresh`, it asks NVML whatever the
-    cache says. To leave the caches out altogether, pass `cache.without_caches(settings)`.
+    cache says, and brings the host's faults up to date.
+    To leave the caches out altogether, pass `cache.without_caches(settings)`.
     """
     platform = platforms.choose_platform(settings)
     if platform.build_node is None:
         raise platforms.refusal_of(platform)
+    asked_at = time.monotonic()
     try:
-        return platform.build_node(settings, scope, warnings, change_host, fresh)
+        node = platform.build_node(settings, scope, warnings, change_host, fresh)
     except Refusal as refusal:
         # Tegra has a module called nvidia too, so it can pass for another platform until something fails.
         if refusal.step == "node" and (unsupported := platforms.unsupported_platform(settings)):
             raise unsupported from refusal
         raise
+    return node._replace(gpus=_judged(node.gpus, settings, scope, asked_at if fresh else None))
+
+
+def _judged(
+    gpus: tuple[Gpu, ...], settings: Settings, scope: Scope, asked_at: float | None
+) -> tuple[Gpu, ...]:
+    """Gives the GPUs with the health that `scope` asks for. `asked_at` is None unless NVML has just been asked."""
+    if not scope.health:
+        return health_store.without_verdicts(gpus)
+    if asked_at is not None:
+        from gpu_runtime.node.health.ledger import judge_afresh
+
+        return judge_afresh(settings, gpus, asked_at)
+    return health_store.with_stored_health(gpus, settings)

@@ -57,6 +57,8 @@ class MigDevice(NamedTuple):
     gpu_instance: int
     compute_instance: int
     memory: int
+    fault: str = ""
+    """Why it has failed, if its GPU as a whole has not."""
 
 
 class Gpu(NamedTuple):
@@ -78,8 +80,19 @@ class Gpu(NamedTuple):
     mig_capable: bool = False
     mig_enabled: bool = False
     fault: str = ""
-    """Why NVML could not describe it; empty if it is healthy."""
+    """Why it has failed; empty if it is healthy."""
     mig_devices: tuple[MigDevice, ...] = ()
+    verdict: str | None = None
+    """What its driver asks for, such as a reset. Empty if nothing, and None if the driver gives no verdicts."""
+    drain: str = ""
+    """Since when it is drained, and why; empty if it is not."""
+
+    @property
+    def outage(self) -> str:
+        """Says that it is out of service, and why, or gives an empty string."""
+        states = [f"has failed: {self.fault}"] if self.fault else []
+        states += [f"is {self.drain}"] if self.drain else []
+        return f"GPU {self.index} at {self.bus_id} {'; and '.join(states)}" if states else ""
 
 
 class ProcfsGpu(NamedTuple):
@@ -125,6 +138,13 @@ class Accelerator(NamedTuple):
         return f"MIG device {self.name}" if self.mig else f"GPU {self.name}"
 
     @property
+    def outage(self) -> str:
+        """Says that it or its GPU is out of service, and why, or gives an empty string."""
+        if self.mig and self.mig.fault and not self.gpu.outage:
+            return f"{self.label} has failed: {self.mig.fault}"
+        return self.gpu.outage
+
+    @property
     def is_usable(self) -> bool:
         """Whether work can run on it. A GPU in MIG mode runs work only on its MIG devices."""
         return self.mig is not None or not self.gpu.mig_enabled
@@ -133,6 +153,11 @@ class Accelerator(NamedTuple):
 def accelerators_of(gpus: tuple[Gpu, ...] | list[Gpu]) -> list[Accelerator]:
     """Lists each GPU, followed by its MIG devices."""
     return [Accelerator(gpu, mig) for gpu in gpus for mig in (None, *gpu.mig_devices)]
+
+
+def outages_of(gpus: tuple[Gpu, ...]) -> list[str]:
+    """Describes each GPU that is out of service, and each MIG device that is so by itself."""
+    return list(dict.fromkeys(one.outage for one in accelerators_of(gpus) if one.outage))
 
 
 class Library(NamedTuple):

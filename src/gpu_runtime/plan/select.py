@@ -9,10 +9,11 @@ from gpu_runtime.request.model import DeviceId, Request
 from gpu_runtime.request.requirements import Facts, check_requirement
 
 _MOST_LISTED = 16
+_ONLY_WHEN_PRIVILEGED = "/dev/kmsg"
 
 
 def select_accelerators(request: Request, node: Node, warnings: list[str]) -> tuple[Accelerator, ...]:
-    """Gives what the request names, by ids or by the nodes that it was given, and refuses a failed GPU."""
+    """Gives what the request names, by ids or by the nodes that it was given, and refuses a failed or drained GPU."""
     ids = _ids_behind(request.given_paths, node) if request.given_paths else request.ids
     accelerators = resolve_ids(ids, request.source, node.gpus, warnings)
     if not request.manages_mig:
@@ -36,14 +37,16 @@ def resolve_ids(
 ) -> tuple[Accelerator, ...]:
     """Gives the accelerators that `source` names with these ids, in that order and each once.
 
-    `all` leaves a failed GPU out, with a warning, unless no other is left.
+    `all` leaves out what has failed or is drained, with a warning, unless no other is left.
     """
     if any(device_id.key == "all" for device_id in ids):
-        failed = [gpu for gpu in gpus if gpu.fault]
-        if failed and len(failed) == len(gpus):
-            raise _failed(source, "all", failed[0])
-        warnings += [f"`all` leaves out GPU {gpu.index} at {gpu.bus_id}: {gpu.fault}." for gpu in failed]
-        return tuple(accelerators_of([gpu for gpu in gpus if not gpu.fault]))
+        in_service = tuple(one for one in accelerators_of(gpus) if not one.outage)
+        if gpus and not in_service:
+            raise _out_of_service(source, "all", Accelerator(gpus[0]))
+        warnings += [
+            _left_out(one) for one in accelerators_of(gpus) if one.outage and not (one.mig and one.gpu.outage)
+        ]
+        return in_service
 
     by_name = index_by_name(gpus)
     chosen: dict[str, Accelerator] = {}
@@ -51,10 +54,17 @@ def resolve_ids(
         accelerator = by_name.get(device_id.key)
         if accelerator is None:
             raise _unknown(source, device_id, gpus)
-        if accelerator.gpu.fault:
-            raise _failed(source, device_id.text, accelerator.gpu)
+        if accelerator.outage:
+            raise _out_of_service(source, device_id.text, accelerator)
         chosen.setdefault(accelerator.name, accelerator)
     return tuple(chosen.values())
+
+
+def find_accelerator(device_id: DeviceId, source: str, gpus: tuple[Gpu, ...]) -> Accelerator:
+    """Gives the accelerator that an id names, whether or not it is in service."""
+    if accelerator := index_by_name(gpus).get(device_id.key):
+        return accelerator
+    raise _unknown(source, device_id, gpus)
 
 
 def names_of(accelerator: Accelerator) -> list[str]:
@@ -87,16 +97,33 @@ def _ids_behind(paths: frozenset[str], node: Node) -> tuple[DeviceId, ...]:
     meant = [found for found in present if found.mig or found.gpu not in split]
     if len({found.gpu.index for found in meant}) == len(node.gpus):
         # Every GPU is there, as for `all`, so one that has failed must not stop the others.
-        meant = [found for found in meant if not found.gpu.fault] or meant
+        # A drained one does, since the engine has given it out. But a privileged container has every node anyway.
+        has_all_of_dev = _ONLY_WHEN_PRIVILEGED in paths
+        meant = [
+            found for found in meant if not found.outage or (found.gpu.drain and not has_all_of_dev)
+        ] or meant
     return tuple(DeviceId(found.name, found.name) for found in meant)
 
 
-def _failed(source: str, asked: str, gpu: Gpu) -> Refusal:
-    return Refusal(
-        f"{source} asks for {asked}, but GPU {gpu.index} at {gpu.bus_id} has failed: {gpu.fault}",
-        cure="Ask for another GPU, and look for Xid lines in `dmesg`.",
-        code="devices.failed",
+def _left_out(accelerator: Accelerator) -> str:
+    gpu, mig = accelerator
+    if mig:
+        return f"`all` leaves out {accelerator.label}: {mig.fault}."
+    return f"`all` leaves out GPU {gpu.index} at {gpu.bus_id}: {gpu.fault or gpu.drain}."
+
+
+def _out_of_service(source: str, asked: str, accelerator: Accelerator) -> Refusal:
+    cause = f"{source} asks for {asked}, but {accelerator.outage}"
+    undrain = f"`sudo gpu-runtime-ctl undrain {accelerator.gpu.uuid or accelerator.gpu.bus_id}`"
+    if accelerator.gpu.drain:
+        stale = " A CDI spec that still has it must be generated again." if source == "CDI" else ""
+        return Refusal(
+            cause, cure=f"Ask for another GPU.{stale} {undrain} brings it back.", code="devices.drained"
+        )
+    cure = (
+        f"Ask for another GPU, and look for Xid lines in `dmesg`. After a repair, {undrain} clears the fault."
     )
+    return Refusal(cause, cure=cure, code="devices.failed")
 
 
 def _unknown(source: str, asked: DeviceId, gpus: tuple[Gpu, ...]) -> Refusal:
@@ -105,7 +132,7 @@ def _unknown(source: str, asked: DeviceId, gpus: tuple[Gpu, ...]) -> Refusal:
     if asked.is_mig:
         parent = next((gpu for gpu in gpus if gpu.fault and asked.key.startswith(f"{gpu.index}:")), None)
         if parent:
-            return _failed(source, asked.text, parent)
+            return _out_of_service(source, asked.text, Accelerator(parent))
         names = [
             f"{one.name} ({one.uuid})" if by_uuid else one.name for one in accelerators_of(gpus) if one.mig
         ]

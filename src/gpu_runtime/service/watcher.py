@@ -1,6 +1,6 @@
 """The node watcher: looks at the node again whenever it changes, and retries after a failure.
 
-`Watcher` decides when to look. `NodeWatcher` here, and `cdi_watch.SpecWatcher`, say what to do each time.
+`Watcher` decides when to look. `NodeWatcher` here, and `host_watcher.HostWatcher`, say what to do each time.
 """
 
 from __future__ import annotations
@@ -253,7 +253,7 @@ class NodeWatcher(Watcher):
         scope = Scope(
             mig=True, drm=options.device_nodes, features=options.features, imex_channels=options.imex_channels
         )
-        node = load_node(settings, scope, warnings, fresh=True)
+        node = load_node(settings, scope._replace(health=False), warnings, fresh=True)
         if options.device_nodes:
             create_nodes(settings, list(node.devices.nodes.values()), warnings)
         failed = [gpu for gpu in node.gpus if gpu.fault]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from gpu_runtime.simulator import device_nodes, files, modules, nvml_state, sysfs, versions
+from gpu_runtime.simulator import device_nodes, files, kernel_log, modules, nvml_state, sysfs, versions
 from gpu_runtime.simulator.compiler import MACHINE
 from gpu_runtime.simulator.errors import SimulatorError, check_choice
 from gpu_runtime.simulator.layouts import LAYOUTS
@@ -71,6 +71,7 @@ def _populate(state: State, package: Package, modprobe: bytes) -> SimulatedNode:
 
     files.write_file(root / "proc/sys/kernel/osrelease", f"{modules.KERNEL_RELEASE}\n")
     files.make_directory(root / "proc/driver")
+    kernel_log.create(root)
     sysfs.add_pci_devices(state)
     files.make_directory(driver_root / "dev")
     files.write_symlink(driver_root / "lib", "usr/lib")
@@ -101,6 +102,7 @@ def _write_config(state: State) -> None:
         "dev-root": str(state.driver_root),
         "host-root": str(state.root),
         "state-dir": str(state.root / "run/gpu-runtime"),
+        "data-dir": str(state.root / "var/lib/gpu-runtime"),
         "log-file": str(state.root / _LOG_FILE),
         # The packages turn keep-driver on, and a simulated driver must not replace the copy of a real one.
         "keep-driver-dir": str(state.root / "var/lib/gpu-runtime/drivers"),

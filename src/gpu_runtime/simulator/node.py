@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from gpu_runtime.simulator import device_nodes, mig, modules, nvml_state, procfs, sysfs, versions
+from gpu_runtime.simulator import device_nodes, kernel_log, mig, modules, nvml_state, procfs, sysfs, versions
 from gpu_runtime.simulator.errors import SimulatorError, check_choice
 from gpu_runtime.simulator.package import Package
 from gpu_runtime.simulator.profiles import PROFILES
@@ -16,6 +16,9 @@ from gpu_runtime.simulator.state import PRIVATE_DIR, Fabric, Fault, Gpu, Optiona
 
 CONFIG_FILE = "config.yaml"
 
+# In the order of nvmlDeviceGpuRecoveryAction_t.
+_RECOVERY_ACTIONS = ("none", "reset", "reboot", "drain-p2p", "drain-and-reset")
+_FIRST_BRANCH_WITH_XID_154 = 570
 _OPTIONAL_MODULES = ("nvidia-uvm", "nvidia-modeset")
 
 
@@ -85,7 +88,10 @@ class SimulatedNode:
                     device_nodes.create_nodes(state, device_nodes.mig_nodes(new))
 
     def set_fault(self, gpu_index: int | None, fault: Fault | None) -> None:
-        """Makes NVML's calls on one GPU, or with None nvmlInit itself, fail. Clearing a hang ends it."""
+        """Makes NVML's calls on one GPU, or with None nvmlInit itself, fail. Clearing a hang ends it.
+
+        A GPU that is lost logs XID 79, as one that falls off the bus does.
+        """
         if fault is not None:
             check_choice("fault", fault, get_args(Fault))
         with self._changing() as state:
@@ -93,6 +99,33 @@ class SimulatedNode:
                 state.init_fault = fault
             else:
                 state.gpus[gpu_index] = replace(_find_gpu(state, gpu_index), fault=fault)
+        if gpu_index is not None and fault == "lost":
+            with self._changing() as state:
+                kernel_log.log_xid(self.root, state.gpus[gpu_index], kernel_log.FALLEN_OFF_THE_BUS)
+
+    def set_recovery_action(self, gpu_index: int, action: str, *, logged: bool = True) -> None:
+        """Sets the driver's verdict on a GPU. Drivers before 560 tell nobody, and those from 570 log XID 154.
+
+        The real driver sometimes leaves that line out, as `logged=False` does.
+        """
+        check_choice("action", action, _RECOVERY_ACTIONS)
+        with self._changing() as state:
+            old = _find_gpu(state, gpu_index)
+            new = state.gpus[gpu_index] = replace(old, recovery_action=_RECOVERY_ACTIONS.index(action))
+        if logged and new != old and versions.branch(state.driver_version) >= _FIRST_BRANCH_WITH_XID_154:
+            with self._changing() as state:
+                kernel_log.log_recovery_action(self.root, new, old.recovery_action, new.recovery_action)
+                ids = [nvml_state.NO_INSTANCE] * 2
+                state.xids.append([new.index, kernel_log.RECOVERY_ACTION_CHANGED, *ids])
+
+    def reset_gpu(self, gpu_index: int) -> None:
+        """Does as `nvidia-smi -r`: ends the GPU's fault, and any verdict but a reboot. It logs nothing."""
+        with self._changing() as state:
+            gpu = _find_gpu(state, gpu_index)
+            needs_reboot = _RECOVERY_ACTIONS[gpu.recovery_action] == "reboot"
+            state.gpus[gpu_index] = replace(
+                gpu, fault=None, recovery_action=gpu.recovery_action * needs_reboot
+            )
 
     def set_fabric(self, gpu_index: int, fabric: Fabric | None) -> None:
         """Sets how far a GPU has got in registering with Fabric Manager. With None it has no fabric."""
@@ -118,12 +151,13 @@ class SimulatedNode:
     def inject_xid(
         self, gpu_index: int, xid: int, gpu_instance: int | None = None, compute_instance: int | None = None
     ) -> None:
-        """Delivers a critical XID to every NVML event set that has registered the GPU by now."""
+        """Logs an XID, and delivers it to every NVML event set that has registered the GPU by now."""
         ids = [nvml_state.NO_INSTANCE if id_ is None else id_ for id_ in (gpu_instance, compute_instance)]
         if not all(0 <= number < 2**32 for number in (xid, *ids)):
             raise SimulatorError("an XID and its instance ids must be unsigned 32-bit numbers.")
         with self._changing() as state:
             state.xids.append([_find_gpu(state, gpu_index).index, xid, *ids])
+            kernel_log.log_xid(self.root, state.gpus[gpu_index], xid, gpu_instance, compute_instance)
 
     def install_driver(self, version: str, *, keep_old: bool = False) -> None:
         """Changes the files on disk, and leaves the loaded module alone."""

@@ -64,7 +64,8 @@ def _encode(state: State) -> bytes:
         header
         + profiles.ljust(_MAX_MIG_PROFILES * _MIG_PROFILE.size, b"\0")
         + gpus.ljust(MAX_GPUS * _GPU_RECORD_SIZE, b"\0")
-        + b"".join(_XID.pack(*xid) for xid in ring.values())
+        + b"".join(_XID.pack(*xid) for xid in ring.values()).ljust(_MAX_XIDS * _XID.size, b"\0")
+        + b"".join(struct.pack("<I", gpu.recovery_action) for gpu in state.gpus).ljust(4 * MAX_GPUS, b"\0")
     )
 
 

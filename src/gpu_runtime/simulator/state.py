@@ -47,6 +47,7 @@ class Gpu:
     mig_enabled: bool = False
     mig_devices: tuple[MigDevice, ...] = ()
     fault: Fault | None = None
+    recovery_action: int = 0  # An nvmlDeviceGpuRecoveryAction_t.
     fabric: Fabric | None = None
     unsupported: tuple[OptionalQuery, ...] = ()
 

@@ -14,6 +14,7 @@ from gpu_runtime.linux import files
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.node.devices import create_nodes
 from gpu_runtime.node.driver.contents import SOCKETS
+from gpu_runtime.node.health_store import is_watcher
 from gpu_runtime.node.load import load_node, scope_of
 from gpu_runtime.node.model import Node
 from gpu_runtime.oci.container import Container
@@ -52,8 +53,12 @@ def decide(
 ) -> Decision:
     """Plans what a container gets, and refuses a request that this node or this image cannot meet."""
     warnings = progress.warnings
+    is_watching = is_watcher((volume.source for volume in container.volumes), settings)
     node = progress.node = load_node(
-        settings, scope_of(request), warnings, change_host=load_modules and not dry_run
+        settings,
+        scope_of(request)._replace(health=not is_watching),
+        warnings,
+        change_host=load_modules and not dry_run,
     )
     accelerators = progress.accelerators = select_accelerators(request, node, warnings)
     try:

@@ -33,6 +33,7 @@ EXAMPLES = {
     "kubernetes.root-dir": ("/srv/kubelet", "/srv/kubelet", "kubelet"),
     "device-groups": ("False", False, "[]"),
     "nvml-timeout": ("2.5", 2.5, ".nan"),
+    "data-dir": ("/srv/data", "/srv/data", "data"),
     "keep-driver": ("true", True, "1"),
     "keep-driver-dir": ("/srv/kept", "/srv/kept", "kept"),
     "linker-cache": ("merge", "merge", "both"),

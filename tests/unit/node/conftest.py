@@ -52,7 +52,7 @@ nvmlDeviceGetUUID = nvmlDeviceGetName = str
 nvmlDeviceGetMinorNumber = lambda handle: GPUS.index(handle)
 nvmlDeviceGetPciInfo = lambda handle: SimpleNamespace(domain=0, bus=GPUS.index(handle), device=0)
 nvmlDeviceGetMigMode = nvmlDeviceGetBrand = nvmlDeviceGetCudaComputeCapability = unsupported
-nvmlEventSetCreate = unsupported
+nvmlEventSetCreate = nvmlDeviceGetFieldValues = unsupported
 """
 
 

@@ -1,12 +1,11 @@
-"""The health monitor with its real child, and the file of faults."""
+"""The health monitor with its real child."""
 
-import json
 import time
 
 import pytest
 from structlog.testing import capture_logs
 
-from gpu_runtime.node.health.faults import FaultFile, FaultStore, boot_id
+from gpu_runtime.node.health.faults import FaultStore
 from gpu_runtime.node.health.monitor import Monitor, Targets
 from gpu_runtime.node.health.policy import Policy
 from gpu_runtime.node.model import Gpu
@@ -44,8 +43,8 @@ def targets(*uuids):
 
 
 @pytest.fixture
-def faults(tmp_path):
-    return FaultStore(POLICY, FaultFile([str(tmp_path)], "/"), lambda: None)
+def faults(settings):
+    return FaultStore(POLICY, settings, lambda: None)
 
 
 @pytest.fixture
@@ -105,28 +104,3 @@ def test_our_bug_or_a_kill_is_no_gpus_fault(nvml, watch, uuid, also, words):
     nvml(also=also)
     faults, problem = watch(uuid)
     assert faults == [] and words in problem
-
-
-def test_faults_are_written_in_the_stored_format_and_read_back(tmp_path):
-    FaultFile([str(tmp_path)], "/").write({"GPU-a": 79})
-    stored = json.loads((tmp_path / "gpu-faults.json").read_text())
-    assert stored == {"version": 1, "boot_id": boot_id("/"), "xids": {"GPU-a": 79}}
-    assert FaultFile([str(tmp_path)], "/").read() == {"GPU-a": 79}
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("", "Expecting value"),
-        ("[]", "must be a section"),
-        ('{"version": 2}', "version must be 1"),
-        ('{"version": 1, "boot_id": "b"}', "xids is missing"),
-        ('{"version": 1, "boot_id": "b", "xids": {"GPU-a": "x"}}', "xids.GPU-a must be a whole number"),
-    ],
-)
-def test_a_damaged_file_of_faults_costs_a_warning_that_names_the_cause(tmp_path, write, text, words):
-    write("gpu-faults.json", text)
-    with capture_logs() as log:
-        assert FaultFile([str(tmp_path)], "/").read() == {}
-    [warning] = log
-    assert words in warning["message"]

@@ -19,6 +19,7 @@ def test_the_configuration_points_at_the_node(tmp_path, name):
         "dev-root": str(root),
         "host-root": str(root),
         "state-dir": f"{root}/run/gpu-runtime",
+        "data-dir": f"{root}/var/lib/gpu-runtime",
         "log-file": f"{root}/gpu-runtime.log",
         "keep-driver-dir": f"{root}/var/lib/gpu-runtime/drivers",
     }
@@ -107,7 +108,7 @@ def test_without_privilege_the_device_nodes_are_left_out(build, monkeypatch):
     monkeypatch.setattr(os, "mknod", unprivileged)
     node = build()
     assert not node.has_device_nodes
-    assert os.listdir(node.root / "dev") == []
+    assert os.listdir(node.root / "dev") == ["kmsg"]
     assert (node.root / "run/nvidia-persistenced/socket").is_socket()
 
 

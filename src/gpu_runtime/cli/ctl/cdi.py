@@ -41,6 +41,7 @@ Version = Annotated[
 HookPath = Annotated[
     str, typer.Option(help="The gpu-runtime-hook launcher, if it is not on PATH.", show_default=False)
 ]
+Interval = Annotated[float, typer.Option(min=0.05, help="Seconds between polls.")]
 
 
 @app.command()
@@ -155,18 +156,20 @@ def watch(
     output: Annotated[Path, typer.Option(help="The spec to keep.")] = Path(publish.DEFAULT_OUTPUT),
     version: Version = generating.DEFAULT_VERSION,
     hook_path: HookPath = "",
-    interval: Annotated[float, typer.Option(min=0.05, help="Seconds between polls.")] = 2,
+    interval: Interval = 2,
 ) -> None:
     """Keep the spec true as the node changes.
 
-    It follows the driver's loading and upgrades, and changes of MIG. It runs until it is stopped.
+    It is `serve`, with a spec of your choice. It runs until it is stopped.
 
     \b
     Example:
       sudo gpu-runtime-ctl cdi watch
     """
-    from gpu_runtime.service.cdi_watch import SpecWatcher
+    from gpu_runtime.node.health.policy import QUIET_PERIOD
+    from gpu_runtime.service.serve import serve
 
     publish.encoding_of(str(output))
     publish.hook_program(hook_path)
-    SpecWatcher(str(output.absolute()), hook_path, version).run(interval)
+    path = str(output.absolute())
+    serve(output=path, hook_path=hook_path, cdi_version=version, interval=interval, quiet_period=QUIET_PERIOD)

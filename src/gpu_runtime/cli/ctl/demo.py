@@ -55,7 +55,7 @@ def demo(
             )
         settings = load_settings(config)
         node = load_node(settings, Scope(), [])
-        gpu = next((healthy for healthy in node.gpus if not healthy.fault), node.gpus[0])
+        gpu = next((healthy for healthy in node.gpus if not healthy.outage), node.gpus[0])
         other = next((second for second in node.gpus if second is not gpu), None)
         print(f"The node has {len(node.gpus)} GPU(s) and driver {node.driver.version}.")
         print(f"The container asks for NVIDIA_VISIBLE_DEVICES={gpu.index}.")

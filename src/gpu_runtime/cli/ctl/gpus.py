@@ -7,7 +7,7 @@ import sys
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
 from gpu_runtime.diagnostics.settings import settings_despite_errors
 from gpu_runtime.node.load import Scope, load_node
-from gpu_runtime.node.model import Accelerator, Gpu, Node, gpu_path
+from gpu_runtime.node.model import Accelerator, Gpu, Node, gpu_path, outages_of
 from gpu_runtime.plan.select import names_of
 
 
@@ -31,9 +31,8 @@ def list_gpus(as_json: JsonFlag = False) -> None:
     print(f"Driver {node.driver.version}, CUDA {node.cuda_version}")
     headings = ("INDEX", "UUID", "NAME", "MEMORY", "PCI ADDRESS", "NUMA", "DEVICE")
     print_table(headings, [row for gpu in node.gpus for row in _rows(gpu)])
-    for gpu in node.gpus:
-        if gpu.fault:
-            print(f"GPU {gpu.index} at {gpu.bus_id} has failed: {gpu.fault}")
+    for outage in outages_of(node.gpus):
+        print(outage)
 
 
 def _memory(size: int) -> str:
@@ -41,7 +40,8 @@ def _memory(size: int) -> str:
 
 
 def _rows(gpu: Gpu) -> list[tuple[str, ...]]:
-    name = gpu.name + (" (failed)" if gpu.fault else " (MIG on)" if gpu.mig_enabled else "")
+    states = {"failed": gpu.fault, "drained": gpu.drain, "MIG on": gpu.mig_enabled}
+    name = gpu.name + next((f" ({state})" for state, holds in states.items() if holds), "")
     numa = "-" if gpu.numa_node is None else str(gpu.numa_node)
     rows: list[tuple[str, ...]] = [
         (str(gpu.index), gpu.uuid or "-", name, _memory(gpu.memory), gpu.bus_id, numa, gpu_path(gpu))
@@ -49,7 +49,8 @@ def _rows(gpu: Gpu) -> list[tuple[str, ...]]:
     for mig in gpu.mig_devices:
         branch = ("└ " if mig is gpu.mig_devices[-1] else "├ ") if sys.stdout.isatty() else "  "
         index = branch + Accelerator(gpu, mig).name
-        rows.append((index, mig.uuid, f"MIG {mig.profile}", _memory(mig.memory), "", "", ""))
+        profile = f"MIG {mig.profile}" + (" (failed)" if mig.fault else "")
+        rows.append((index, mig.uuid, profile, _memory(mig.memory), "", "", ""))
     return rows
 
 
@@ -67,6 +68,7 @@ def _report(node: Node) -> dict[str, object]:
             "memory_bytes": gpu.memory,
             "numa_node": gpu.numa_node,
             "fault": gpu.fault or None,
+            "drain": gpu.drain or None,
             "mig_enabled": gpu.mig_enabled,
             "mig_devices": [
                 {
@@ -77,6 +79,7 @@ def _report(node: Node) -> dict[str, object]:
                     "gpu_instance": mig.gpu_instance,
                     "compute_instance": mig.compute_instance,
                     "memory_bytes": mig.memory,
+                    "fault": mig.fault or None,
                 }
                 for mig in gpu.mig_devices
             ],

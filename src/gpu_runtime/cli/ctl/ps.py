@@ -69,6 +69,7 @@ def _notes(holding: Holding) -> str:
     notes = {
         "shared": bool(holding.shared_with),
         holding.device.state: holding.device.state != "ok",
+        "drained": bool(holding.device.drain),
         "monitor": holding.monitor,
         "exempt" if holding.exempt else "unallocated": holding.allocated is False,
         "unconfined": holding.confined is False,
@@ -100,6 +101,8 @@ def _as_json(holding: Holding) -> dict[str, object]:
             "index": device.accelerator.name if device.accelerator else None,
             "uuid": device.uuid,
             "state": device.state,
+            "fault": device.fault or None,
+            "drain": device.drain or None,
             "gpu_uuid": (gpu.uuid or None) if gpu else None,
             "bus_id": gpu.bus_id if gpu else None,
             "minor": device.id.minor,

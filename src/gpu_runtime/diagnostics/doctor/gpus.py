@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,8 @@ from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import files, identity
 from gpu_runtime.linux.processes import list_processes, others_are_hidden
 from gpu_runtime.node import procfs
+from gpu_runtime.node.health.ledger import judge_afresh
+from gpu_runtime.node.model import outages_of
 from gpu_runtime.node.nvml.client import ask_about_each, nvml_libraries
 from gpu_runtime.node.nvml.gpus import describe_all
 from gpu_runtime.node.platforms.nvidia_linux import find_services
@@ -34,6 +37,7 @@ _FIRST_SWITCH_ID = "0x1ac0"
 def check_nvml(host: Host) -> Iterator[Finding]:
     """Checks that NVML starts, and finds a GPU."""
     assert host.driver
+    asked_at = time.monotonic()
     try:
         report = describe_all(host.settings, host.driver)
     except Refusal as refusal:
@@ -49,7 +53,7 @@ def check_nvml(host: Host) -> Iterator[Finding]:
         else:
             yield refused("nvml.failed", refusal, _KERNEL_LOG)
         return
-    host.gpus = report.gpus
+    host.gpus = judge_afresh(host.settings, report.gpus, asked_at, read_only=True)
     if report.gpus:
         yield ok("nvml.ok", f"NVML answers; the driver supports CUDA {report.cuda_version}")
     else:
@@ -59,16 +63,17 @@ def check_nvml(host: Host) -> Iterator[Finding]:
 
 
 def check_health(host: Host) -> Iterator[Finding]:
-    """Checks that NVML could describe each GPU."""
-    if healthy := Counter(gpu.name for gpu in host.gpus if not gpu.fault):
+    """Checks that each GPU is in service: by NVML, the kernel's log, and the host's faults and drains."""
+    if healthy := Counter(gpu.name for gpu in host.gpus if not gpu.outage):
         yield ok("gpus.ok", listed(f"{count} x {name}" for name, count in healthy.items()))
     for gpu in host.gpus:
-        if gpu.fault:
-            yield failure(
-                "gpus.failed",
-                f"GPU {gpu.index} at {gpu.bus_id} has failed: {gpu.fault}",
-                "Look up its Xid, then reset the GPU or reboot. Containers on other GPUs still start.",
-                _KERNEL_LOG,
+        undrain = f"sudo gpu-runtime-ctl undrain {gpu.uuid or gpu.bus_id}"
+        for outage in outages_of((gpu._replace(drain=""),)):
+            cure = f"Look up its Xid, then reboot, or reset the GPU and run `{undrain}`."
+            yield failure("gpus.failed", outage, f"{cure} Containers on other GPUs still start.", _KERNEL_LOG)
+        if gpu.drain:
+            yield warning(
+                "gpus.drained", gpu._replace(fault="").outage, "Bring it back when it is ready.", undrain
             )
 
 

@@ -82,7 +82,7 @@ def _describe(held: DriverId, present: dict[DriverId, Accelerator]) -> HeldDevic
     if whole is None:
         # A GPU can fail so badly that the driver no longer tells its minor.
         return HeldDevice(held, "unknown" if any(known.minor < 0 for known in present) else "gone")
-    if whole.gpu.fault:
+    if whole.gpu.fault or (itself and itself.mig and itself.mig.fault):
         return HeldDevice(held, "failed", whole.gpu, itself)
     return HeldDevice(held, "ok" if itself else "gone", whole.gpu, itself)
 

@@ -65,6 +65,15 @@ class HeldDevice(NamedTuple):
         return self.accelerator.mig if self.accelerator else None
 
     @property
+    def fault(self) -> str:
+        of_gpu = self.gpu.fault if isinstance(self.gpu, Gpu) else ""
+        return of_gpu or (self.mig.fault if self.mig else "")
+
+    @property
+    def drain(self) -> str:
+        return self.gpu.drain if isinstance(self.gpu, Gpu) else ""
+
+    @property
     def gpu_index(self) -> int | None:
         return self.gpu.index if isinstance(self.gpu, Gpu) else None
 

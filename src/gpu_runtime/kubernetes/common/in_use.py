@@ -15,7 +15,7 @@ from gpu_runtime.kubernetes.common.claims import ClaimStore
 from gpu_runtime.kubernetes.common.names import DRA_DRIVER, GPU_DRA, mig_prefix
 from gpu_runtime.kubernetes.common.podresources import plugin_allocations
 from gpu_runtime.linux import files
-from gpu_runtime.node.health.faults import boot_id
+from gpu_runtime.node.health_store import boot_id
 from gpu_runtime.node.model import Gpu, accelerators_of
 from gpu_runtime.request.allocation import uuids_by_pod
 from gpu_runtime.service.process import Notices

@@ -38,9 +38,10 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.kubernetes.common.in_use import InUse
 from gpu_runtime.kubernetes.common.options import ServiceConfig
 from gpu_runtime.kubernetes.common.ownership import Ownership
-from gpu_runtime.node.health.faults import FaultFile, FaultStore
+from gpu_runtime.node.health.faults import FaultStore
 from gpu_runtime.node.health.monitor import Monitor, Targets
 from gpu_runtime.node.health.policy import read_policy
+from gpu_runtime.node.health_store import drain_of
 from gpu_runtime.node.model import Gpu
 from gpu_runtime.node.nvml.client import nvml_libraries
 from gpu_runtime.service import process
@@ -65,18 +66,18 @@ class Service(Collector):
     def __init__(self, config: ServiceConfig, settings: Settings, own_dirs: Sequence[str] = ()) -> None:
         """Wires the parts together, and starts none.
 
-        Faults are read from `own_dirs`, state-dir and the plugin directory, and written to the first that takes them.
+        `own_dirs` are where release 0.1 of this service kept its faults, besides state-dir and the plugin directory.
         """
         self.wake = threading.Event()
         policy = read_policy(os.environ, config.health_quiet_period, config.health_poll_interval)
-        fault_file = FaultFile([*own_dirs, settings.state_dir, config.plugin_dir], settings.host_root)
-        self.faults = FaultStore(policy, fault_file, self.wake.set)
+        self.faults = FaultStore(policy, settings, self.wake.set, [*own_dirs, config.plugin_dir])
         self.watcher = NodeWatcher(config.watch_options, self.wake.set)
         self.monitor = Monitor(policy, self.faults, self.watcher.refresh)
         self.ownership = Ownership(self.name, config.plugin_dir, self.find_in_use)
         """It locks nothing until it is asked to, so a service that offers no GPUs can ignore it."""
         self.threads = [self.monitor.thread]
         self.notices = process.Notices()
+        self._offered, self._drains = Targets(), self.faults.drains
         self._listen, self._hung_up = config.listen, False
         self._progress_at = time.monotonic()
 
@@ -120,6 +121,7 @@ class Service(Collector):
                     self._hung_up = False
                     self.watcher.refresh()
                     self.reload()
+                self._follow_host_faults()
                 self.reconcile(self.watcher.observation)
                 self.note_progress()
                 self.wake.wait(_TICK_SECONDS)
@@ -149,11 +151,27 @@ class Service(Collector):
 
     def watch_health(self, state: NodeState | None, gpus: tuple[Gpu, ...] = ()) -> None:
         """Has the monitor watch these GPUs, and waits a little for that: an earlier XID would be missed."""
+        self._offered = Targets()
         if state:
-            libraries = tuple(nvml_libraries(state.node.driver))
-            self.monitor.watch(Targets(libraries, gpus, state.settings.nvml_timeout), _SUBSCRIBE_SECONDS)
-        else:
-            self.monitor.watch(Targets(), 0)
+            self._offered = Targets(
+                tuple(nvml_libraries(state.node.driver)), gpus, state.settings.nvml_timeout
+            )
+        self._watch_undrained()
+
+    def _watch_undrained(self) -> None:
+        """Lets go of the drained GPUs, which cannot be reset while the monitor has them open."""
+        self._drains = self.faults.drains
+        gpus = tuple(gpu for gpu in self._offered.gpus if not drain_of(gpu, self._drains))
+        self.monitor.watch(
+            self._offered._replace(gpus=gpus), _SUBSCRIBE_SECONDS if self._offered.libraries else 0
+        )
+
+    def _follow_host_faults(self) -> None:
+        self.faults.refresh()
+        if self.faults.drains.keys() != self._drains.keys():
+            if self._drains.keys() - self.faults.drains.keys():
+                self.watcher.refresh()  # it may have been reset, or given other MIG devices
+            self._watch_undrained()
 
     def collect(self) -> Iterator[Metric]:
         """Reads the metrics from the service's state, at each scrape. A subclass adds its own."""

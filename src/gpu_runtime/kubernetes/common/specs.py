@@ -10,8 +10,9 @@ from gpu_runtime.cdi import generate, publish
 from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.files import under
+from gpu_runtime.node import health_store
 from gpu_runtime.node.model import Accelerator
-from gpu_runtime.plan.edits import Edits
+from gpu_runtime.plan.edits import Edits, MountEdit
 from gpu_runtime.service import roots
 from gpu_runtime.service.watcher import NodeState
 
@@ -37,6 +38,18 @@ def host_spec(
     """Makes a spec with the driver's paths as the host spells them. `hook` is from `host_hook`."""
     node = roots.on_host(state.node, state.settings, state.host_settings)
     return generate.make_spec(node, state.host_settings, devices, hook, kind=kind, extra=extra)
+
+
+def watcher_edits(state: NodeState) -> Edits:
+    """Gives a container the host's faults to read. The hook then lets it have a failed or a drained GPU."""
+    seen = health_store.faults_dir(state.settings)
+    if not os.path.isdir(seen):
+        return Edits()
+    is_on_host = state.settings.driver_root == state.host_settings.driver_root
+    source = seen if is_on_host else health_store.FAULTS_DIR
+    return Edits(
+        mounts=(MountEdit(source, health_store.FAULTS_DIR, "bind", ("bind", "ro", "nosuid", "nodev")),)
+    )
 
 
 def write_spec(path: str, spec: generate.Document) -> None:

@@ -39,7 +39,6 @@ class DraDriver(Service):
         self._config = config = dataclasses.replace(config, kubelet_root_dir=root)
         cluster = Cluster(config.kubeconfig, config.node_name, GPU_DRA.driver)
         lock_directory(GPU_DRA.directory(root), self.name)
-        # It reads the device plugin's faults, but keeps its own apart: each would overwrite the other's.
         super().__init__(config, settings, own_dirs=[GPU_DRA.directory(root)])
 
         self._pools = PoolCache(Selection(config.include, config.exclude), self.ownership)

@@ -33,9 +33,11 @@ from gpu_runtime.kubernetes.dra.claim_config import apply_configs, choose_config
 from gpu_runtime.kubernetes.dra.config import Config
 from gpu_runtime.kubernetes.dra.pool import Pool, PoolCache
 from gpu_runtime.linux import files
-from gpu_runtime.node.health.faults import FaultStore, boot_id
+from gpu_runtime.node.health.faults import FaultStore
+from gpu_runtime.node.health_store import boot_id
 from gpu_runtime.node.model import Accelerator, Node, accelerators_of
 from gpu_runtime.plan.devices import node_paths
+from gpu_runtime.plan.edits import Edits
 from gpu_runtime.service.watcher import NodeWatcher
 
 ByName = dict[str, Accelerator]
@@ -193,6 +195,7 @@ class Preparer:
 
     def _check_available(self, record: PreparedClaim, accelerators: ByName, in_use: InUse) -> None:
         """Refuses a device that is busy or unhealthy, except for admin access, which is for looking at those."""
+        self._faults.refresh()
         # No container outlasts a boot, so neither does a hold.
         holders = {
             other.uuids[result.device]: other.claim
@@ -238,6 +241,8 @@ class Preparer:
             self.store.write(record)
         try:
             edits = {cdi_name(uid, name): own for name, own in apply_configs(record, accelerators).items()}
+            for name in (cdi_name(uid, result.device) for result in record.results if result.admin):
+                edits[name] = edits.get(name, Edits()).append(specs.watcher_edits(pool.state))
             devices = {cdi_name(uid, name): [accelerator] for name, accelerator in accelerators.items()}
             _remove(_nvidias_spec(record.spec))
             specs.write_spec(record.spec, specs.host_spec(pool.state, GPU_DRA.cdi_kind, devices, hook, edits))

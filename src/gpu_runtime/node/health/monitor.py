@@ -104,6 +104,8 @@ class Monitor:
             self._faults.forget_failed_probes()
         self._targets, self._gpus = targets, {gpu.uuid: gpu for gpu in targets.gpus}
         self._mig_layouts = {}
+        # A GPU that has left, as a drained one does, is no suspect when it returns.
+        self._next_trial = {uuid: at for uuid, at in self._next_trial.items() if uuid in self._gpus}
         for gpu in targets.gpus:
             if gpu.fault and gpu.uuid not in self._next_trial:
                 self._suspect(gpu, gpu.fault)
@@ -193,7 +195,7 @@ class Monitor:
         """Lets faults end. Sooner than a whole round, a GPU would be offered while its XIDs could be missed."""
         for uuid in main.uuids.intersection(self._watched_gpus()):
             self._quiet_periods.pop(uuid, None)
-            self._faults.answered(self._gpus[uuid])
+            self._faults.answered(self._gpus[uuid], main.probed_at[uuid])
 
     def _suspect(self, gpu: Gpu, why: str) -> None:
         self._faults.failed(gpu, why)

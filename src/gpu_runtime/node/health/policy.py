@@ -10,6 +10,11 @@ from gpu_runtime.base.versions import is_number
 # A program's own errors, after which the GPU serves the next program.
 HARMLESS_XIDS = frozenset([13, 31, 43, 45, 68, 109])
 
+FALLEN_OFF_THE_BUS = 79
+# No fault in itself: it announces each change of the driver's verdict, also back to none.
+RECOVERY_ACTION_CHANGED = 154
+QUIET_PERIOD = 60
+
 # The GPU may go on answering NVML after these, but needs a reset.
 FATAL_XIDS = {
     48: "double-bit ECC error",
@@ -23,6 +28,10 @@ FATAL_XIDS = {
     140: "unrecovered ECC error",
     143: "initialization error",
 }
+
+
+def describe_xid(xid: int) -> str:
+    return f"XID {xid} ({FATAL_XIDS[xid]})" if xid in FATAL_XIDS else f"XID {xid}"
 
 
 class Policy(NamedTuple):
@@ -41,10 +50,13 @@ class Policy(NamedTuple):
     def counts(self, xid: int) -> bool:
         """Whether an XID makes its device unhealthy. Enabling one outweighs all else."""
         names = {str(xid), "all", "xids"}
-        return bool(names & self.enabled) or not (names & self.disabled or xid in HARMLESS_XIDS)
+        is_harmless = xid in HARMLESS_XIDS or xid == RECOVERY_ACTION_CHANGED
+        return bool(names & self.enabled) or not (names & self.disabled or is_harmless)
 
 
-def read_policy(environment: Mapping[str, str], quiet_period: float, poll_interval: float) -> Policy:
+def read_policy(
+    environment: Mapping[str, str], quiet_period: float = QUIET_PERIOD, poll_interval: float = 1
+) -> Policy:
     """Reads the two variables of NVIDIA's plugin. As there, an item that means nothing is ignored."""
 
     def items(variable: str) -> frozenset[str]:

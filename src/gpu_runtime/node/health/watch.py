@@ -34,6 +34,8 @@ class Watch(client.Child):
         self.subscribed = False
         """It has subscribed to the events of them all."""
         self.ended = False
+        self.probed_at: dict[str, float] = {}
+        """When it last began to probe each GPU."""
         self._interval, self._timeout = interval, timeout
         self._asking: str | None = None
         self._deadline = time.monotonic() + max(2 * timeout, client.time_to_start(timeout, len(gpus)))
@@ -64,6 +66,8 @@ class Watch(client.Child):
         if "failure" in message:
             self.uuids.discard(message["gpu"])
         self._asking = message.get("asking")
+        if self._asking:
+            self.probed_at[self._asking] = time.monotonic()
         self.subscribed |= "round" in message
         self._deadline = time.monotonic() + self._timeout + (self._interval if "round" in message else 0)
         return message

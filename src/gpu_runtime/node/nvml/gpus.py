@@ -94,7 +94,8 @@ def _was_not_asked(answer: object) -> bool:
 
 def _working_gpu(settings: Settings, index: int, answer: dict[str, Any]) -> Gpu:
     gpu = Gpu(**answer, index=index, numa_node=procfs.numa_node(settings.host_root, answer["bus_id"]))
-    return gpu._replace(mig_devices=tuple(MigDevice(**mig) for mig in answer["mig_devices"]))
+    migs = tuple(MigDevice(**mig) for mig in answer["mig_devices"])
+    return gpu._replace(mig_devices=migs, fault=gpu.verdict or "")
 
 
 def _failed_gpu(settings: Settings, index: int, failure: Failure, known: ProcfsGpu) -> Gpu:

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import pynvml
 
 from gpu_runtime.node.model import BRANDS, nvml_bus_id
+from gpu_runtime.node.nvml.recovery import read_verdict
 
 T = TypeVar("T")
 Question = dict[str, Any]
@@ -144,6 +145,7 @@ def _describe(handle: Any, _: Question) -> dict[str, Any]:
         "memory": _memory(handle),
         "mig_capable": mig_mode is not None,
         "mig_enabled": bool(mig_mode),
+        "verdict": _optional(lambda: read_verdict(handle), None),
         "mig_devices": [_describe_mig(index, handle, mig) for index, mig in migs.items()],
     }
 
@@ -260,7 +262,11 @@ def _watch(question: Question, send: Send) -> None:
             try:
                 if uuid not in handles:
                     subscribe(uuid)
-                send(gpu=uuid, mig=_probe(handles[uuid]))
+                if verdict := _optional(partial(read_verdict, handles[uuid]), None):
+                    working.remove(uuid)
+                    send(gpu=uuid, failure={"text": verdict})
+                else:
+                    send(gpu=uuid, mig=_probe(handles[uuid]))
             except pynvml.NVMLError as error:
                 working.remove(uuid)
                 send(gpu=uuid, failure=_failure(error))

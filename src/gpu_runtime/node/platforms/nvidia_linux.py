@@ -14,7 +14,8 @@ from gpu_runtime.node.cache import GpuCache, load_driver
 from gpu_runtime.node.devices import read_devices
 from gpu_runtime.node.driver import contents
 from gpu_runtime.node.model import DriverFile, Node
-from gpu_runtime.node.view import caller_view
+from gpu_runtime.node.record import recorded_gpus
+from gpu_runtime.node.view import caller_view, narrow
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,8 +34,11 @@ def build_node(settings: Settings, scope: Scope, warnings: list[str], change_hos
 
         warnings.append(str(foreign_owner(driver.passed_over)))
     view = caller_view(settings)
-    gpu_cache = GpuCache(settings, driver, scope.names, view)
-    report = gpu_cache.refresh() if fresh else gpu_cache.get(mig=scope.mig)
+    if not fresh and (recorded := recorded_gpus(settings, version, mig=scope.mig)):
+        report = narrow(recorded, view, settings)
+    else:
+        gpu_cache = GpuCache(settings, driver, scope.names, view)
+        report = gpu_cache.refresh() if fresh else gpu_cache.get(mig=scope.mig)
     if not report.gpus and view.is_confined:
         raise Refusal(
             "the device cgroup of this process allows it none of the node's GPUs",

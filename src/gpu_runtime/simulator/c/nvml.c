@@ -3,6 +3,7 @@
 
 #include "nvml_devices.h"
 #include "nvml_events.h"
+#include "nvml_fields.h"
 #include "nvml_mig.h"
 
 static void count_init(void)

@@ -52,6 +52,7 @@ struct state_file {
     struct mig_profile mig_profiles[MAX_MIG_PROFILES];
     struct gpu gpus[MAX_GPUS];
     struct xid xids[MAX_XIDS]; /* A ring. */
+    unsigned recovery_actions[MAX_GPUS];
 };
 
 static char host_state_path[4096] = "@STATE_PATH@";

@@ -1,0 +1,40 @@
+"""The node service as a process, with a launcher's configuration."""
+
+import json
+import subprocess
+
+import yaml
+
+from tests.harness.caller import Caller
+from tests.harness.launchers import CTL
+from tests.harness.waiting import wait_for
+
+
+class NodeService:
+    """`gpu-runtime-ctl serve`. It gives the launcher a directory of its own for CDI specs."""
+
+    def __init__(self, launcher, node, *flags):
+        self.spec = launcher.directory / "cdi/gpu-runtime.yaml"
+        self.record = node.root / "run/gpu-runtime-node/record.json"
+        self.log = launcher.directory / "service.log"
+        launcher.configure({"cdi-spec-dirs": [str(self.spec.parent)]})
+        env = Caller().environment() | {"GPU_RUNTIME_CONFIG": str(launcher.config)}
+        with self.log.open("w") as log:
+            command = [CTL, "serve", "--hook-path", launcher.hook, *flags]
+            self.process = subprocess.Popen(command, env=env, stderr=log)
+
+    def events(self, name):
+        lines = self.log.read_text().split("\n")[:-1]
+        return [event for event in map(json.loads, lines) if event["event"] == name]
+
+    def wait_until_ready(self):
+        wait_for(lambda: self.events("record written") and self.spec.exists(), self.log.read_text)
+        return self
+
+    def offered(self):
+        """The names of the devices in its CDI spec."""
+        return {device["name"] for device in yaml.load(self.spec.read_text(), yaml.CSafeLoader)["devices"]}
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
