@@ -1,0 +1,223 @@
+"""Holds: which container has which GPUs. `any` and `sharing.policy: exclusive` go by them.
+
+A hold is a small file that is named for a process, and counts only while that process lives. So it ends with its
+container, however that ends, and a file that is left behind means nothing. There are two kinds:
+
+    starting-PID-START-NONCE    for the runtime's `create`, which keeps the wrapper's pid
+    running-PID-START-NONCE     for the container's first process, written before `create` ends
+
+START is the process's start time, which tells it from a later one with its pid. The file has one line:
+
+    VERSION BOOT-ID UID UUID,UUID... CONTAINER-ID
+
+Root's holds are in a directory that only root can write. Other users' are in a second one, which the operator
+provides. Anybody can put anything there, so we only ever read a few of its bytes, follow no link, and use what they
+say for nothing but leaving a GPU alone. There is no lock: see `start.reserve`.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+
+from gpu_runtime.base.values import NamedTuple
+from gpu_runtime.base.versions import is_number
+from gpu_runtime.linux import files, identity
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+SHARED_DIR = "/run/gpu-runtime-node"
+ROOTS_DIR = f"{SHARED_DIR}/holds"
+USERS_DIR = f"{SHARED_DIR}/user-holds"
+STARTING, RUNNING = "starting", "running"
+FORMAT = "1"
+HOLD_BYTES = 32 * 1024
+USERS_HOLDS = 4096
+# Positions in /proc/PID/stat, counted from the field after the name. proc(5) numbers them 3, 20 and 22.
+_STATE, _THREADS, _START_TIME = 0, 17, 19
+
+# The wrapper has become the runtime before the container's first process exists, so a hook writes the running hold.
+# It uses only the shell's builtins, and never fails a start. runc and crun both begin a container's state, which is
+# on stdin, with its id and pid among the first four fields.
+_READ_STATE = 'IFS=, read -r a b c d _; state="$a,$b,$c,$d,"; id=${state#*\\"id\\":\\"}; '
+_FIND_PID = {
+    "createRuntime": 'pid=${state#*\\"pid\\":}; pid=${pid%%,*}; ',
+    # Here the state has the pid as the container sees it. But the hook is its child, and sees the host's /proc.
+    "createContainer": "read -r _ _ _ pid _ </proc/self/stat; ",
+}
+_WRITE = (
+    'hold() { read -r stat <"/proc/$pid/stat" && read -r nonce </proc/sys/kernel/random/uuid && '
+    'set -- ${stat##*) } && umask 022 && printf "%s %.256s\\n" "$HOLD" "${id%%\\"*}" '
+    '>"$HOLDS/running-$pid-${20}-$nonce"; }; hold 2>/dev/null; '
+)
+
+
+class Hold(NamedTuple):
+    """One container's hold on its GPUs and MIG devices."""
+
+    uuids: tuple[str, ...]
+    container: str
+    """Its id, or its rootfs if it has none. A user chose this text."""
+    uid: int
+    """Whose engine started it: 0 for Docker, whoever typed the command."""
+    pid: int
+    """Its first process, or its runtime if that is not there yet."""
+    started: int
+    """When that process started, in clock ticks since boot."""
+
+    @property
+    def since(self) -> float:
+        """When the hold began, in seconds since 1970."""
+        booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        return booted + self.started / os.sysconf("SC_CLK_TCK")
+
+
+class Draft(NamedTuple):
+    """A hold that lacks only its process and its container's id."""
+
+    directory: str
+    text: str
+
+    @property
+    def hook_env(self) -> tuple[str, ...]:
+        """The variables that `hook_script` needs."""
+        return (f"HOLDS={self.directory}", f"HOLD={self.text}")
+
+
+def hook_script(stage: str) -> str:
+    """Gives the shell commands with which a hook of this stage writes a Draft as the container's running hold."""
+    return _READ_STATE + _FIND_PID[stage] + _WRITE
+
+
+def boot_id(host_root: str) -> str:
+    path = "/proc/sys/kernel/random/boot_id"
+    return (files.read_text(files.under(host_root, path)) or files.read_text(path) or "").strip()
+
+
+def draft_hold(host_root: str, uuids: Iterable[str], *, as_root: bool = False) -> Draft:
+    """Drafts the caller's hold. Whoever owns the host's root directory counts as root, as in a system container."""
+    if as_root or os.stat(host_root).st_uid == os.geteuid():
+        directory, uid = ROOTS_DIR, 0
+    else:
+        directory, uid = USERS_DIR, identity.outer_uid()
+    return Draft(files.under(host_root, directory), f"{FORMAT} {boot_id(host_root)} {uid} {','.join(uuids)}")
+
+
+def prepare_directory(draft: Draft) -> None:
+    """Makes root's directory if it is missing, or raises OSError. The users' is the operator's to make."""
+    if draft.directory.endswith(ROOTS_DIR) and not os.path.isdir(draft.directory):
+        umask = os.umask(0o022)
+        try:
+            os.makedirs(draft.directory, exist_ok=True)
+        finally:
+            os.umask(umask)
+
+
+def write_hold(draft: Draft, kind: str, pid: int, container: str) -> str:
+    """Writes the hold of a process, and gives its path. Raises OSError."""
+    started = _start_time(pid)
+    path = f"{draft.directory}/{kind}-{pid}-{started}-{os.urandom(8).hex()}"
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+    try:
+        os.fchmod(fd, 0o644)
+        files.write_all(fd, f"{draft.text} {container[:256]}\n".encode("utf-8", "replace"))
+    finally:
+        os.close(fd)
+    return path
+
+
+def read_holds(host_root: str) -> list[Hold]:
+    """Lists the holds that are in force, the oldest first. It changes nothing, and any user may call it."""
+    return Reader(host_root).read()
+
+
+class Reader:
+    """Reads the holds. When asked again it gives only the new ones, which costs little more than a listing.
+
+    With `sweep`, it removes the files of processes that have ended, as far as the caller may.
+    """
+
+    def __init__(self, host_root: str, *, sweep: bool = False) -> None:
+        self._directories = [files.under(host_root, path) for path in (ROOTS_DIR, USERS_DIR)]
+        self._boot, self._sweep = boot_id(host_root), sweep
+        self._seen: set[str] = set()
+        # In a user namespace, the owner of another user's file has no number.
+        self._knows_owners = not identity.in_user_namespace()
+
+    def read(self) -> list[Hold]:
+        # The order matters. If a runtime has ended, its container's hold is in the listing that is made after.
+        starting, running = self._read_kind(STARTING), self._read_kind(RUNNING)
+        started = {(hold.uid, hold.container, hold.uuids) for hold in running}
+        running += [hold for hold in starting if (hold.uid, hold.container, hold.uuids) not in started]
+        return sorted(running, key=lambda hold: hold.started)
+
+    def _read_kind(self, kind: str) -> list[Hold]:
+        holds = []
+        for directory in self._directories:
+            for name in _names_in(directory):
+                path = f"{directory}/{name}"
+                if name.startswith(kind) and path not in self._seen and (hold := self._read(path, name)):
+                    self._seen.add(path)
+                    holds.append(hold)
+        return holds
+
+    def _read(self, path: str, name: str) -> Hold | None:
+        """Reads one hold. A file that is damaged, or only half written so far, is none."""
+        pid, started = [*name.split("-"), "", ""][1:3]
+        if not (is_number(pid) and is_number(started) and _is_alive(int(pid), int(started))):
+            if self._sweep:
+                files.discard(path)
+            return None
+        try:
+            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
+            try:
+                owner, line = os.fstat(fd).st_uid, os.read(fd, HOLD_BYTES).decode("utf-8", "replace")
+            finally:
+                os.close(fd)
+            version, boot, uid, uuids, container = line.split(" ", 4)
+        except (OSError, ValueError):
+            return None
+        if (version, boot) != (FORMAT, self._boot) or not (is_number(uid) and container.endswith("\n")):
+            return None
+        owner = owner if self._knows_owners else int(uid)
+        return Hold(tuple(uuids.split(",")), container[:-1][:256], owner, int(pid), int(started))
+
+
+def _names_in(directory: str) -> list[str]:
+    """Lists a directory of holds. Of the users', which anybody can flood, it lists only so many."""
+    try:
+        if not directory.endswith(USERS_DIR):
+            return os.listdir(directory)
+        with os.scandir(directory) as entries:
+            return [entry.name for _, entry in zip(range(USERS_HOLDS), entries, strict=False)]
+    except OSError:
+        return []
+
+
+def _start_time(pid: int) -> int | None:
+    """Gives the start time of a process, or None if it is dead and only not yet reaped. Raises OSError."""
+    fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+    try:
+        fields = os.read(fd, 4096).rpartition(b")")[2].split(None, _START_TIME + 1)
+    finally:
+        os.close(fd)
+    if len(fields) <= _START_TIME or (fields[_STATE] in b"ZX" and int(fields[_THREADS]) <= 1):
+        return None
+    return int(fields[_START_TIME])
+
+
+def _is_alive(pid: int, started: int) -> bool:
+    try:
+        return _start_time(pid) == started
+    except OSError:
+        pass
+    # Where procfs is mounted with hidepid, another user's process shows only by refusing a signal.
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return True
+    except (OSError, OverflowError):
+        pass
+    return False
