@@ -47,13 +47,18 @@ def replace_with_link(directory: Directory, name: str, target: str) -> None:
 
     Raises OSError rather than take anything from a running container.
     """
-    if directory.exists(name) and directory.link_target(name) != target and is_in_use(directory.root):
+    if directory.exists(name):
+        _make_way(directory, name, target)
+    directory.link(name, target)
+
+
+def _make_way(directory: Directory, name: str, target: str) -> None:
+    if directory.link_target(name) != target and is_in_use(directory.root):
         raise OSError(errno.EBUSY, "a running container that shares the rootfs has another file there", name)
     # NVIDIA's specs put the driver outside our directories. There a link is ours if it leads to the same library.
     ours = (*_OUR_TARGETS, contents.stem(target) + ".so") if target.startswith("/") else _OUR_TARGETS
-    if directory.exists(name) and not _leads_to(directory, name, ours) and not _is_overlay(directory.root):
+    if not _leads_to(directory, name, ours) and not _is_overlay(directory.root):
         directory.rename(name, _ASIDE.format(name))
-    directory.link(name, target)
 
 
 def _is_overlay(root: Root) -> bool:
