@@ -35,7 +35,7 @@ def trees(kept):
     return list(kept.glob("*/trees/*"))
 
 
-@pytest.mark.parametrize("by_way", BY_OUR_WAYS[:2])
+@pytest.mark.parametrize("by_way", BY_OUR_WAYS)
 def test_one_mount_gives_what_the_many_gave(node, launcher, runtime, run_container, kept, by_way):
     def start(devices, capabilities):
         return run_container(**by_way(launcher, runtime, devices, capabilities))
@@ -62,7 +62,6 @@ def test_a_socket_is_mounted_though_the_specs_tree_has_no_place_for_it(
 ):
     ctl(launcher, "install")
     publish_cdi_spec(launcher)
-    run_container(env=asking_for("0"))
     if not can_make_trees:
         (kept / OLD / "trees").chmod(0o777)
     container = run_container(**by_cdi(launcher, runtime, "0"))
@@ -77,6 +76,7 @@ def test_a_socket_is_mounted_though_the_specs_tree_has_no_place_for_it(
         ("uninstall", by_wrapper),
         ("uninstall", by_hook),
         ("a new driver", by_wrapper),
+        ("a new driver", by_cdi),
         ("a new copy", by_wrapper),
         ("keep-driver off", by_hook),
     ],

@@ -13,10 +13,11 @@ from gpu_runtime.cdi.schema import VERSIONS
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.node.model import Accelerator, Node, accelerators_of
 from gpu_runtime.plan.devices import accelerator_devices, is_alias, plan_groups
-from gpu_runtime.plan.edits import Edits, Hook, MountEdit, edits_of, node_edit
+from gpu_runtime.plan.edits import Edits, Hook, MountEdit, bind_edit, edits_of, node_edit
 from gpu_runtime.plan.image import Image
 from gpu_runtime.plan.make import make_plan
-from gpu_runtime.plan.model import Device, Variable
+from gpu_runtime.plan.model import Device, Plan, Variable
+from gpu_runtime.plan.tree import with_tree
 from gpu_runtime.request.read import request_for_everything
 
 KIND = "nvidia.com/gpu"
@@ -61,11 +62,11 @@ def make_spec(
 
     # Sockets come and go, and a missing source would fail every container. The hook mounts those.
     plan = make_plan(request, (), node._replace(services=()), Image(), settings)
-    tmpfs = MountEdit("tmpfs", plan.driver_dir.path, "tmpfs", ("nosuid", "nodev", "mode=755", "size=1m"))
+    plan = with_tree(plan, node, settings)
     hook = Hook("createRuntime", hook_command[0], tuple(hook_command), ("LC_ALL=C.UTF-8",))
     common = _NO_FURTHER_GPUS.append(
         node_edits(plan.devices, with_groups=with_groups),
-        Edits(mounts=edits_of(plan, tmpfs, ()).mounts, hooks=(hook,)),
+        Edits(mounts=_driver_mounts(plan), hooks=(hook,)),
     )
 
     own = {}
@@ -74,6 +75,19 @@ def make_spec(
         edits = node_edits(found, with_groups=with_groups).append((extra or {}).get(name, Edits()))
         own[name] = edits if any(edits) else _NO_FURTHER_GPUS  # CDI allows no device without edits
     return spec_of(kind, own, common, version)
+
+
+def _driver_mounts(plan: Plan) -> tuple[MountEdit, ...]:
+    """Mounts a kept driver's tree, or else each file on a tmpfs, to which the hook adds the links."""
+    directory = plan.driver_dir
+    if not directory.tree:
+        tmpfs = MountEdit("tmpfs", directory.path, "tmpfs", ("nosuid", "nodev", "mode=755", "size=1m"))
+        return edits_of(plan, tmpfs, ()).mounts
+    # The tree has libcuda too. But a reader tells which driver a spec is for by the name of that mount's file.
+    libcuda = [
+        mount for mount in directory.mounts if mount in directory.in_tree and "/libcuda.so." in mount.source
+    ]
+    return (*edits_of(plan, bind_edit(directory.tree), ()).mounts, *map(bind_edit, libcuda))
 
 
 def node_edits(devices: Iterable[Device], *, with_groups: bool = False) -> Edits:
