@@ -7,6 +7,7 @@ class Node(NamedTuple):
     profile: str
     gpus: int
     nvml_ms: int
+    packaged: bool  # a service serves every installation on its node
 
 
 class Setup(NamedTuple):
@@ -28,9 +29,8 @@ class Setup(NamedTuple):
     @property
     def node(self):
         """What decides which simulated node it runs on."""
-        return (
-            Node("h100-mig", 4, self.nvml_ms) if self.mig else Node("dgx-a100", self.node_gpus, self.nvml_ms)
-        )
+        profile, gpus = ("h100-mig", 4) if self.mig else ("dgx-a100", self.node_gpus)
+        return Node(profile, gpus, self.nvml_ms, self.packaged)
 
     @property
     def devices(self):

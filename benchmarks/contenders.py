@@ -13,8 +13,9 @@ from gpu_runtime.cdi.registry import load_registry, resolve
 from gpu_runtime.oci.apply import apply_edits, sort_mounts
 from gpu_runtime.oci.container import Container
 from gpu_runtime.oci.editor import RECORD, Editor
-from tests.harness import REPOSITORY
+from tests.harness import REPOSITORY, kernel
 from tests.harness.launchers import install_launcher
+from tests.harness.node_service import NodeService
 from tests.harness.runtimes import SYSTEM_PATH
 
 BARE, OURS, PEER = "runc", "gpu-runtime", "peer"
@@ -33,7 +34,7 @@ def bare(runc):
 
 def install(directory, node, runc, *, packaged, linker_cache=""):
     """With `packaged`, it has the settings that the .deb and the .rpm turn on."""
-    settings = {"keep-driver-dir": str(directory / "drivers"), "cdi-spec-dirs": [str(directory / "served")]}
+    settings = {"keep-driver-dir": str(directory / "drivers")}
     if packaged:
         settings |= yaml.safe_load((REPOSITORY / "packaging/defaults.yaml").read_text())
     if linker_cache:
@@ -42,6 +43,14 @@ def install(directory, node, runc, *, packaged, linker_cache=""):
     if packaged and not any(directory.glob("drivers/*/manifest.json")):
         raise Failure(f"the driver was not kept. {directory} must be on a disk.")
     return launcher
+
+
+def serve(launcher, node):
+    """Starts the node service, which ends with the sandbox."""
+    NodeService(launcher, node).wait_until_ready()
+    # That changed the configuration, which would keep the launcher off its shortest path.
+    if (result := launcher.ctl("install", "--bin-dir", launcher.path.parent)).returncode != 0:
+        raise Failure(f"cannot install:\n{result.stderr}")
 
 
 def ours(launcher, runc, setup):
@@ -67,7 +76,7 @@ def _prestart(launcher):
 
 def _cdi_edits(launcher, devices):
     """An engine applies them in its own process, and then calls bare runc."""
-    directory = launcher.directory / "cdi"
+    directory = launcher.directory / "generated"
     directory.mkdir(exist_ok=True)
     result = launcher.ctl(
         "cdi", "generate", "--output", directory / "gpus.yaml", "--hook-path", launcher.hook
@@ -88,6 +97,8 @@ def _cdi_edits(launcher, devices):
 
 def peer(directory, node, runc, program):
     """nvidia-container-runtime with its defaults. Its helper programs are beside it."""
+    if any(gpu.mig_devices for gpu in node.gpus):
+        _show_mig_minors(node)
     config = directory / "config.toml"
     directory.mkdir()
     settings = {
@@ -98,3 +109,9 @@ def peer(directory, node, runc, program):
     config.write_text(tomlkit.dumps(settings))
     environment = {"PATH": f"{program.parent}:{SYSTEM_PATH}", "NVIDIA_CTK_CONFIG_FILE_PATH": str(config)}
     return Contender(PEER, program, environment)
+
+
+def _show_mig_minors(node):
+    """The toolkit reads this table from the real procfs whatever its root is (internal/nvcaps/nvcaps.go)."""
+    kernel.mount("tmpfs", "/proc/driver", "mode=755")
+    shutil.copytree(node.root / "proc/driver/nvidia-caps", "/proc/driver/nvidia-caps")

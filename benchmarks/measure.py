@@ -41,7 +41,7 @@ class Bench:
         self.directory, self.runc, self.peer_program = directory, runc, peer
         self.node, self.image = functools.cache(self._node), functools.cache(self._image)
         self.launcher, self.peer = functools.cache(self._launcher), functools.cache(self._peer)
-        self._numbers = itertools.count()
+        self._numbers, self._served = itertools.count(), set()
         self.volume = directory / "volume"
         self.volume.mkdir()
 
@@ -59,18 +59,23 @@ class Bench:
             return images.build_debian_image(root)
         return images.add_libraries(images.copy_image(self.image(0), root), libraries)
 
-    def _launcher(self, node, packaged, linker_cache, _cold):
+    def _launcher(self, wanted, linker_cache, _cold):
         """A cold case has its own, so that it leaves the others' caches warm."""
-        return contenders.install(
-            self._new_path("ours"), self.node(node), self.runc, packaged=packaged, linker_cache=linker_cache
+        directory, node = self._new_path("ours"), self.node(wanted)
+        launcher = contenders.install(
+            directory, node, self.runc, packaged=wanted.packaged, linker_cache=linker_cache
         )
+        if wanted.packaged and wanted not in self._served:
+            self._served.add(wanted)
+            contenders.serve(launcher, node)
+        return launcher
 
     def _peer(self, node):
         return contenders.peer(self._new_path("peer"), self.node(node), self.runc, self.peer_program)
 
     def contender(self, setup, name):
         if name == OURS:
-            launcher = self.launcher(setup.node, setup.packaged, setup.linker_cache, setup.cold)
+            launcher = self.launcher(setup.node, setup.linker_cache, setup.cold)
             return contenders.ours(launcher, self.runc, setup)
         return self.peer(setup.node) if name == PEER else contenders.bare(self.runc)
 
@@ -90,7 +95,8 @@ def measure(directory, runc, peer, rounds, groups):
         for name in (BARE, OURS, *([PEER] if peer else []))
     )
     arms = [(setup, bench.contender(setup, name)) for setup, name in wanted if setup]
-    for setup, contender in arms:
+    # Ours go twice: a new hard link changes the driver's ctimes, so the start after it searches for the files again.
+    for setup, contender in (*arms, *(arm for arm in arms if arm[1].name == OURS)):
         _check_the_grant(bench, setup, contender)
 
     seconds = {(setup, contender.name): [] for setup, contender in arms}
@@ -121,10 +127,10 @@ def _peak_mib(bench):
     directory = bench.directory / "fake_runc_launcher"
     launcher = contenders.install(directory, bench.node(setup.node), fake_runc, packaged=True).path
     peaks = []
-    for _ in range(1 + _MEMORY_SAMPLES):
+    for _ in range(2 + _MEMORY_SAMPLES):
         with bench.bundle(setup) as bundle:
             # A child's peak starts at its parent's size, so a small shell has to be the parent.
             through_a_shell = ("sh", "-c", '"$@"; exit', "sh")
             result = Caller().run(*through_a_shell, launcher, "create", "--bundle", bundle.path, bundle.id)
             peaks.append(read_handover(result).peak_kib / 1024)
-    return max(peaks[1:])  # the first start was cold
+    return max(peaks[2:])  # the first two starts filled the caches
