@@ -25,6 +25,7 @@ _USED_DIRS = (
     COMPAT_DIR,
 )  # fmt: skip
 _NIX_STORE = "/nix/store"
+_WRITTEN_DIRS = ("/etc", "/etc/ld.so.conf.d", "/usr", "/usr/bin", "/usr/lib", "/usr/share")
 _MUSL_DEFAULT_PATH = "/lib:/usr/local/lib:/usr/lib"
 
 
@@ -62,6 +63,7 @@ def inspect_image(root: Root, volumes: list[Volume], env: dict[str, str]) -> Ima
         linker_conf=_read_text(root, LINKER_CONF),
         musl_path=(_read_text(root, machine.MUSL_PATH_FILE) or _MUSL_DEFAULT_PATH) if has_musl else None,
         writable=root.is_writable(),
+        writable_dirs=_writable_dirs(root, image),
         real_dirs=real_dirs,
         blocked=frozenset(blocked),
         volumes={root.real_path(volume.destination): volume for volume in volumes},
@@ -83,6 +85,21 @@ def with_vulkan_manifests(root: Root, image: Image) -> Image:
 
     found = vulkan_manifests(root, list(VULKAN_BASES)).items()
     return image._replace(vulkan_manifests=tuple(item for item in found if not image.volume_over(item[0])))
+
+
+def _writable_dirs(root: Root, image: Image) -> dict[str, bool]:
+    """Tells which of the directories that we write to allow it. One may be a read-only mount, or another user's."""
+    # Whoever cannot even write to the top may be making a dry run of root's start, so only the mounts count.
+    as_root = not root.is_writable()
+    found = {}
+    for path in (*_WRITTEN_DIRS, image.library_dir):
+        try:
+            with root.directory(path) as directory:
+                is_read_only = os.fstatvfs(directory.fd).f_flag & os.ST_RDONLY
+                found[path] = not is_read_only and (as_root or os.access(".", os.W_OK, dir_fd=directory.fd))
+        except OSError:
+            continue
+    return found
 
 
 def _is_plain_directory(root: Root, path: str) -> bool:

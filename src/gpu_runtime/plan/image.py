@@ -57,6 +57,8 @@ class Image(NamedTuple):
     """The search path of its musl loader, if it has one."""
     compat: CompatLibrary | None = None
     writable: bool = True
+    writable_dirs: dict[str, bool] = {}  # noqa: RUF012
+    """Whether each of the main directories that it has can be written, which may differ from its top."""
     real_dirs: dict[str, str] = {}  # noqa: RUF012
     """Where the directories that we use lead, for those reached through links."""
     blocked: frozenset[str] = frozenset()
@@ -88,7 +90,12 @@ class Image(NamedTuple):
             return f"a mount on {volume.destination} covers it"
         if blocked := self.blocked.intersection(_ancestors(path)):
             return f"the image's {min(blocked)} is of the wrong type"
-        return None if self.writable else "the root filesystem is not writable"
+        if not self.writable:
+            return "the root filesystem is not writable"
+        nearest = next((directory for directory in _ancestors(path) if directory in self.writable_dirs), None)
+        return (
+            f"the image's {nearest} is not writable" if nearest and not self.writable_dirs[nearest] else None
+        )
 
 
 def _ancestors(path: str) -> list[str]:
