@@ -38,7 +38,7 @@ MODULES = "sitecustomize usercustomize os ctypes struct select marshal yaml json
 def enter(install, runtime, session_dir, make_container):
     """`enter(way, bundle)` gives a Container, not yet created, that asks for GPU 0 by that way."""
     spec_dir = session_dir / f"confinement-cdi-{runtime}"
-    launcher = install(runtime.path, {"cdi-spec-dirs": [str(spec_dir)]})
+    launcher = install(runtime.path, {"cdi-spec-dirs": [str(spec_dir)], "linker-cache": "ldconfig"})
 
     def enter(way, bundle):
         bundle.set_env(NVIDIA_VISIBLE_DEVICES="nvidia.com/gpu=0" if way == "cdi" else "0")

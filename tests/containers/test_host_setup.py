@@ -165,7 +165,7 @@ def test_a_host_whose_ldconfig_is_a_script_needs_the_real_one(node, launcher, ru
     script = workdir / "ldconfig"
     script.write_text("#!/bin/sh\nexit 1\n")
     script.chmod(0o755)
-    launcher.configure({"ldconfig": str(script)})
+    launcher.configure({"ldconfig": str(script), "linker-cache": "ldconfig"})
     assert "not a statically linked program" in refuse(env=asking_for("0")).message
 
     shutil.copy(find_program("ldconfig.real") or find_program("ldconfig"), script.with_suffix(".real"))

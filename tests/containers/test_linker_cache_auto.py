@@ -19,10 +19,10 @@ from gpu_runtime.container.linker.library_dirs import make_soname_links
 from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.machine import CACHE_FLAGS
-from tests.harness import image_kinds
+from tests.harness import image_kinds, kernel
 from tests.harness.compiler import compile_library
 from tests.harness.images import LIBRARY_DIRECTORY, copy_image, update_linker_cache
-from tests.harness.inspection import assert_driver_works
+from tests.harness.inspection import assert_driver_works, driver_version
 from tests.harness.runtimes import find_program
 from tests.harness.specs import asking_for
 from tests.harness.ways_in import BY_OUR_WAYS, by_container_cli, publish_cdi_spec, take_nvidias_names
@@ -261,6 +261,9 @@ STALE = {
 FRESH = {
     "a linker script": lambda tree: tree.write("/opt/a/liba.so", "GROUP ( liba.so.1 )"),
     "a dead link for linking": lambda tree: tree.link("/opt/a/libgone.so", "libgone.so.1"),
+    "a FIFO": lambda tree: os.mkfifo(tree.root / "opt/a/libpipe.so"),
+    "a link loop": lambda tree: tree.link("/opt/a/libloop.so", "libloop.so"),
+    "a link to a file that only the host has": lambda tree: tree.link("/opt/a/libout.so", "../" * 20 + "proc/self/exe"),
     "an archive": lambda tree: tree.write("/opt/a/liba.a", "!<arch>"),
     "an older version": lambda tree: tree.library("/opt/a/liba-0.9.so", "liba.so.1"),
     "a later namesake": lambda tree: tree.library("/opt/b/liba.so.1", "liba.so.1"),
@@ -360,6 +363,17 @@ def test_each_way_in_merges_until_the_cache_is_stale(launcher, runtime, run_cont
     assert "liblate.so.1.2" in last_choice(launcher)["reason"]
 
 
+@pytest.mark.rootless
+def test_a_rootless_start_runs_ldconfig_for_a_stale_cache(node, run_container, image, workdir):
+    late = copy_image(image, workdir / "late")
+    compile_library(late / "usr/lib/liblate.so.1", "liblate.so.1")
+
+    container = run_container(image=late, env=asking_for("0"))
+
+    assert "liblate.so.1" in container.sh("ldconfig -p")
+    assert driver_version(container) == node.driver_version
+
+
 def test_explain_and_the_log_agree_and_a_restart_merges_too(fake_runc_launcher, make_bundle, cuda_image):
     bundle = make_bundle(image=cuda_image, env=asking_for("0", "all"))
     for _ in ("first", "again"):
@@ -381,3 +395,18 @@ def test_a_line_past_ldconfigs_memory_costs_only_the_rest_of_its_file(node, run_
 
     assert_driver_works(container, node)
     assert container.dlopen("libown.so.1")
+
+
+@pytest.mark.parametrize("directory", ["usr", "etc"])
+def test_a_rootfs_with_one_unwritable_directory_gets_the_driver(node, make_bundle, run_container, directory):
+    bundle = make_bundle(env=asking_for("0", "all"))
+    place = bundle.rootfs / directory
+    kernel.bind(place, place)
+    try:
+        subprocess.run(["mount", "-o", "remount,bind,ro", place], check=True)
+        container = run_container(bundle)
+        assert driver_version(container) == node.driver_version
+        assert container.sh("command -v nvidia-smi").endswith("/nvidia-smi\n")
+        container.delete()
+    finally:
+        kernel.unmount(place)

@@ -31,6 +31,12 @@ only_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="32-bit and
 
 
 @pytest.fixture
+def launcher(install, runtime):
+    """What a merge is compared with."""
+    return install(runtime.path, {"linker-cache": "ldconfig"})
+
+
+@pytest.fixture
 def merging(install, runtime):
     return install(runtime.path, {"linker-cache": "merge"}).path
 
@@ -299,7 +305,9 @@ run(sys.argv[2:], sys.argv[1])
 """
 
 
-@pytest.mark.parametrize(("setting", "expected"), [("merge", set()), ("ldconfig", {"process"})])
+@pytest.mark.parametrize(
+    ("setting", "expected"), [("auto", set()), ("merge", set()), ("ldconfig", {"process"})]
+)
 def test_a_warm_start_that_merges_neither_forks_nor_imports_ctypes(
     install, fake_runc, in_sandbox, make_bundle, setting, expected
 ):
@@ -313,5 +321,5 @@ def test_a_warm_start_that_merges_neither_forks_nor_imports_ctypes(
 
     events = set(result.stderr.split())
     assert events & {"process"} == expected
-    assert setting == "ldconfig" or not events & {"ctypes", "_ctypes"}
+    assert setting == "ldconfig" or not events & {"ctypes", "_ctypes", "gpu_runtime.container.linker.sandbox"}
     assert b"libcuda.so.1" in (bundle.rootfs / CACHE).read_bytes()

@@ -53,15 +53,23 @@ def copy_image(image, root):
 
 
 def add_libraries(root, count):
-    """Add libfiller00000.so.1 and so on, each a real library with its own SONAME and link."""
+    """Add libfiller00000.so.1 and so on, each a real library with its own SONAME and link.
+
+    Real directories are untidy, which costs `linker-cache: auto` time: on a Debian 12 host with 612 entries in its
+    cache, it opens 33 files and links. So one library in 32 is not named like its SONAME, as libelf-0.188.so is not,
+    and another has a link that the cache does not list.
+    """
     directory = root / LIBRARY_DIRECTORY[1:]
     placeholder = "libfillerNNNNN.so.1"
     template = compile_library(directory / placeholder, placeholder).read_bytes()
     (directory / placeholder).unlink()
     for number in range(count):
         soname = f"libfiller{number:05}.so.1"
-        (directory / f"{soname}.0").write_bytes(template.replace(placeholder.encode(), soname.encode()))
-        (directory / soname).symlink_to(f"{soname}.0")
+        name = f"libfiller{number:05}-0.9.so" if number % 32 == 15 else f"{soname}.0"
+        (directory / name).write_bytes(template.replace(placeholder.encode(), soname.encode()))
+        (directory / soname).symlink_to(name)
+        if number % 32 == 31:
+            (directory / f"libalias{number:05}.so").symlink_to(soname)
     update_linker_cache(root)
     return root
 

@@ -37,6 +37,16 @@ def _mount_id(fd: int) -> bytes:
     return files.read_bytes(f"/proc/self/fdinfo/{fd}").split(b"mnt_id:")[1].split()[0]
 
 
+def _open_regular(handle: int, path: str) -> int:
+    """Trades an O_PATH descriptor for one that can be read, if it is a regular file's."""
+    try:
+        if not stat.S_ISREG(os.fstat(handle).st_mode):
+            raise OSError(errno.EINVAL, "not a regular file", path)
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+    finally:
+        os.close(handle)
+
+
 def quoted_reason(error: BaseException) -> str:
     """Puts an error into words as `reason` does, but quotes a file name that an image chose to be unprintable."""
     if not (isinstance(error, OSError) and isinstance(name := error.filename, str)):
@@ -87,6 +97,10 @@ class Directory:
     def child(self, name: str) -> Directory:
         """Opens a subdirectory."""
         return Directory(os.open(name, _HANDLE | os.O_DIRECTORY, dir_fd=self.fd), self.root)
+
+    def open_regular(self, name: str) -> int:
+        """Opens a regular file for reading, and raises OSError for anything else."""
+        return _open_regular(os.open(name, _HANDLE, dir_fd=self.fd), name)
 
     def link_target(self, name: str) -> str | None:
         return files.link_target(name, self.fd)
@@ -298,13 +312,7 @@ class Root:
 
     def open_regular(self, path: str) -> int:
         """Opens a regular file for reading. To open a device or a FIFO can hang, or act on hardware."""
-        handle = self.handle(path)
-        try:
-            if not stat.S_ISREG(os.fstat(handle).st_mode):
-                raise OSError(errno.EINVAL, "not a regular file", path)
-            return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
-        finally:
-            os.close(handle)
+        return _open_regular(self.handle(path), path)
 
     def read(self, path: str, limit: int) -> bytes:
         """Reads a regular file of at most `limit` bytes, and raises OSError for anything else."""

@@ -68,12 +68,20 @@ def read_elf_in(root: Root, path: str) -> Elf | None:
         return None
 
 
+def read_identity(fd: int) -> Elf | None:
+    """Parses an open file, but for its notes. Gives None if it is not ELF, and raises ValueError if it is damaged."""
+    try:
+        return _parse(fd, with_notes=False)
+    except (struct.error, OverflowError) as error:
+        raise ValueError("an ELF file is damaged") from error
+
+
 def _read(fd: int, offset: int, size: int) -> bytes:
     """Reads a part of the file, and no more than _MAX_PART whatever size the file claims for it."""
     return os.pread(fd, min(size, _MAX_PART), offset)
 
 
-def _parse(fd: int) -> Elf | None:
+def _parse(fd: int, *, with_notes: bool = True) -> Elf | None:
     header = _read(fd, 0, 64)
     bits = _WORD_SIZES.get(header[:6])
     if bits is None:
@@ -81,13 +89,15 @@ def _parse(fd: int) -> Elf | None:
     fields = struct.unpack_from(_HEADER[bits], header)
     machine, segments_at, sections_at, segment_count, section_count = fields
     rows = _table(fd, _SEGMENT[bits], segments_at, min(segment_count, _MAX_HEADERS))
-    segments = [_Segment(*row) for row in rows]
+    segments = [_Segment(*row) for row in rows if row[0] <= _PT_NOTE]
     names = _dynamic_names(fd, bits, segments)
 
-    # A note that is not loaded into memory has only a section.
-    sections = _table(fd, _SECTION[bits], sections_at, min(section_count, _MAX_HEADERS))
-    areas = [(offset, size) for kind, offset, size in sections if kind == _SHT_NOTE]
-    areas = areas or [(segment.offset, segment.size) for segment in segments if segment.kind == _PT_NOTE]
+    areas = []
+    if with_notes:
+        # A note that is not loaded into memory has only a section.
+        sections = _table(fd, _SECTION[bits], sections_at, min(section_count, _MAX_HEADERS))
+        areas = [(offset, size) for kind, offset, size in sections if kind == _SHT_NOTE]
+        areas = areas or [(segment.offset, segment.size) for segment in segments if segment.kind == _PT_NOTE]
 
     return Elf(
         bits=bits,

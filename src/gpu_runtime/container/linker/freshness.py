@@ -15,12 +15,13 @@ library is opened. So file times can only add to the checks.
 - A name in the cache is the library that it was. The same goes for libfoo.so.1.2, if the link libfoo.so.1 is in the
   cache and no other file is named like that.
 - That link leads to that file. This is checked, unless a directory has more than `LINKER_CHECKED_LINKS` such pairs.
+  In one that has, whatever file a SONAME link of the cache leads to is also taken to have that SONAME.
 """
 
 from __future__ import annotations
 
+import errno
 import os
-import stat
 
 from gpu_runtime.base import limits
 from gpu_runtime.base.errors import quoted
@@ -32,6 +33,12 @@ from gpu_runtime.linux.confined import Directory, Root, quoted_reason
 from gpu_runtime.linux.machine import CACHE_FLAGS, ELF_MACHINES, GLIBC_LOADER
 from gpu_runtime.plan.image import COMPAT_DIR, DEBIAN_DIRS, DRIVER_DIRS, LINKER_CACHE, OTHER_DIRS, Image
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpu_runtime.linux.elf import Elf
+
+# What opening a dead link gives, or anything but a regular file.
+_NO_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL)
 # Subdirectories for certain processors. Before 2.37, ldconfig also searched those after the first: see
 # `is_hwcap_platform` in elf/ldconfig.c.
 _HWCAPS_DIRS = frozenset(
@@ -68,6 +75,8 @@ class _Check:
         self.written = (status := root.status(LINKER_CACHE)) and status.st_mtime_ns
         # The cache's names and their ABIs in each directory, by its path without links, in the order of the search.
         self.cached: dict[str, dict[str, int]] = {}
+        self.targets: dict[tuple[str, str], str | None] = {}
+        self.files: dict[tuple[str, str], Elf | None] = {}
 
     def run(self, paths: list[str], *, has_compat: bool) -> None:
         """Checks the directories at `paths`. The merge itself lists the driver's, and with `has_compat` CUDA's."""
@@ -121,10 +130,8 @@ class _Check:
         if os.fstat(directory.fd).st_mtime_ns > (self.written or 0):
             doubtful = unlisted.union(cached)
         else:
-            pairs = _pair_with_links(unlisted - links, links.intersection(cached))
-            if len(pairs) <= limits.LINKER_CHECKED_LINKS:
-                pairs = {link: file for link, file in pairs.items() if directory.link_target(link) == file}
-            doubtful = unlisted.difference(pairs.values()) | winners
+            explained = _files_behind(links.intersection(cached), unlisted - links, directory)
+            doubtful = unlisted.difference(explained) | winners
         if any(name.endswith(ASIDE_SUFFIX) for name in doubtful):
             raise ValueError(f"an earlier grant has set files aside in {quoted(path)}")
 
@@ -135,13 +142,13 @@ class _Check:
                 f"it would take opening more than {limits.LINKER_CHECKED_FILES} libraries to tell"
             )
         for name in to_open:
-            self._check_file(path, name, directory.link_target(name) if name in links else None, names)
+            self._check_file(directory, path, name, names)
 
-    def _check_file(self, parent: str, name: str, target: str | None, siblings: set[str]) -> None:
-        """Checks that the cache has what ldconfig would make of one file, or of a link to `target`."""
-        path, cached = f"{parent}/{name}", self.cached[parent]
+    def _check_file(self, directory: Directory, parent: str, name: str, siblings: set[str]) -> None:
+        """Checks that the cache has what ldconfig would make of one file or link."""
+        path, cached, target = f"{parent}/{name}", self.cached[parent], self._target(directory, parent, name)
         is_ours = target is not None and target.startswith(DRIVER_DIRS)
-        key = None if is_ours else self._key_of(path, is_link=target is not None)
+        key = None if is_ours else self._key_of(directory, parent, name)
         if key is None:
             if any(name == ours for ours, _ in self.driver):
                 return
@@ -152,40 +159,73 @@ class _Check:
         elif key not in self.driver:
             if name in cached and key != (name, cached[name]):
                 raise ValueError(f"{quoted(path)} is not the library that the cache lists")
-            if name not in cached and not (key[0] in siblings and self._is_served(key, parent)):
+            if name not in cached and not (key[0] in siblings and self._is_served(key, directory, parent)):
                 raise ValueError(f"the cache lacks {quoted(path)}, or its link {quoted(key[0])} is broken")
 
-    def _is_served(self, key: Key, parent: str) -> bool:
-        """Whether the loader gets a library for `key` from the directory `parent`, or from an earlier one."""
+    def _is_served(self, key: Key, directory: Directory, parent: str) -> bool:
+        """Whether the loader gets a library for `key` from this directory, or from an earlier one."""
         name, abi = key
         for path, cached in self.cached.items():
-            if cached.get(name) == abi:
-                return self._key_of(f"{path}/{name}", is_link=True) == key
             if path == parent:
                 break
-        return False
+            if cached.get(name) == abi:
+                with self.root.directory(path) as earlier:
+                    return self._key_of(earlier, path, name) == key
+        return self.cached[parent].get(name) == abi and self._key_of(directory, parent, name) == key
 
-    def _key_of(self, path: str, *, is_link: bool) -> Key | None:
+    def _key_of(self, directory: Directory, parent: str, name: str) -> Key | None:
         """Gives the key under which ldconfig would list a file, or None for a linker script or a dead link."""
-        status = self.root.status(path)
-        if not (status and stat.S_ISREG(status.st_mode)):
+        # Most links stay in their directory, where several lead to one file. That is then read only once.
+        file = name
+        for _ in range(limits.LINKS_IN_A_PATH):
+            if "/" in file or (target := self._target(directory, parent, file)) is None:
+                break
+            file = target
+        if (parent, file) not in self.files:
+            self.files[parent, file] = self._read(directory, parent, file)
+        if (elf := self.files[parent, file]) is None:
             return None
-        with open(self.root.open_regular(path), "rb", buffering=0) as file:
-            if file.read(4) != b"\x7fELF":
-                return None
-        from gpu_runtime.linux.elf import read_elf_in
-
-        elf = read_elf_in(self.root, path)
-        if elf is None or elf.machine != ELF_MACHINES[elf.bits]:
-            raise ValueError(f"{quoted(path)} is damaged, or is for another processor")
-        name = path.rpartition("/")[2]
+        if elf.machine != ELF_MACHINES[elf.bits]:
+            raise ValueError(f"{quoted(f'{parent}/{name}')} is for another processor")
         soname = elf.soname or name
-        is_for_linking = is_link and name.endswith(".so") and soname.startswith(name)
+        is_for_linking = file != name and name.endswith(".so") and soname.startswith(name)
         return name if is_for_linking else soname, _abi(elf.bits)
+
+    def _target(self, directory: Directory, parent: str, name: str) -> str | None:
+        if (parent, name) not in self.targets:
+            self.targets[parent, name] = directory.link_target(name)
+        return self.targets[parent, name]
+
+    def _read(self, directory: Directory, parent: str, file: str) -> Elf | None:
+        from gpu_runtime.linux.elf import read_identity
+
+        try:
+            if "/" in file or file == "..":
+                fd = self.root.open_regular(os.path.join(parent, file))
+            else:
+                fd = directory.open_regular(file)
+        except OSError as error:
+            if error.errno in _NO_FILE:
+                return None
+            raise
+        try:
+            return read_identity(fd)
+        finally:
+            os.close(fd)
 
 
 def _abi(bits: int) -> int:
     return CACHE_FLAGS[bits] & ldcache.ABI_MASK
+
+
+def _files_behind(links: set[str], files: set[str], directory: Directory) -> list[str]:
+    """Picks the files that these links of the cache account for, and that therefore need not be opened."""
+    pairs = _pair_with_links(files, links)
+    if len(pairs) <= limits.LINKER_CHECKED_LINKS:
+        return [file for link, file in pairs.items() if directory.link_target(link) == file]
+    # A large directory has many files that are not named like their links. To read a link is cheaper than to open one.
+    others = [directory.link_target(link) or "" for link in links.difference(pairs) if ".so." in link]
+    return [*pairs.values(), *others]
 
 
 def _pair_with_links(files: set[str], links: set[str]) -> dict[str, str]:
