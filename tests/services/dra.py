@@ -28,6 +28,9 @@ class ApiServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.slices, self.claims, self.events = {}, {}, []
+        self.node_events, self.node_requests = [], []
+        self.node = {"metadata": {"name": NODE, "uid": "node-uid", "resourceVersion": "0"}}
+        self.nodes_forbidden = False
         self.changed = threading.Condition()
         self.down = self.closing = False
         self.writes = self.lists = 0
@@ -49,6 +52,21 @@ class ApiServer(ThreadingHTTPServer):
             document["metadata"]["resourceVersion"] = str(len(self.events) + 2)
             self.events.append({"type": kind, "object": document})
             self.changed.notify_all()
+
+    def patch_node(self, **parts):
+        """Merges `labels` and `annotations` into the Node, where None removes one."""
+        with self.changed:
+            metadata = self.node["metadata"] | {"resourceVersion": str(len(self.node_events) + 1)}
+            for part, changes in parts.items():
+                merged = metadata.get(part, {}) | changes
+                metadata[part] = {key: value for key, value in merged.items() if value is not None}
+            self.node = {"metadata": metadata}
+            self.node_events.append({"type": "MODIFIED", "object": self.node})
+            self.changed.notify_all()
+            return self.node
+
+    def labels(self):
+        return self.node["metadata"].get("labels", {})
 
     def wipe(self, *, silently=False):
         with self.changed:
@@ -95,27 +113,48 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(503)
         elif url.path == f"/api/v1/nodes/{NODE}":
             self.answer(200, {"metadata": {"uid": "node-uid"}})
+        elif url.path == "/api/v1/nodes":
+            self.get_nodes(query)
         elif url.path.startswith(CLAIMS):
             claim = server.claims.get(url.path.removeprefix(CLAIMS))
             self.answer(200 if claim else 404, claim)
         elif url.path != SLICES or query["fieldSelector"] != [f"spec.nodeName={NODE},spec.driver={DRIVER}"]:
             self.answer(403)
         elif "watch" in query:
-            self.watch(int(query["resourceVersion"][0]) - 1)
+            self.watch(server.events, int(query["resourceVersion"][0]) - 1)
         else:
             with server.changed:
                 server.lists += 1
                 metadata = {"resourceVersion": str(len(server.events) + 1)}
                 self.answer(200, {"metadata": metadata, "items": list(server.slices.values())})
 
-    def watch(self, sent):
+    def get_nodes(self, query):
+        server, node = self.server, self.server.node
+        server.node_requests.append("watch" if "watch" in query else "list")
+        if server.nodes_forbidden:
+            self.answer(403)
+        elif "watch" in query:
+            self.watch(server.node_events, int(query["resourceVersion"][0]))
+        else:
+            items = [node] if query["fieldSelector"] == [f"metadata.name={NODE}"] else []
+            metadata = {"resourceVersion": node["metadata"]["resourceVersion"]}
+            self.answer(200, {"metadata": metadata, "items": items})
+
+    def do_PATCH(self):
+        self.server.node_requests.append("patch")
+        patch = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.server.nodes_forbidden or urlsplit(self.path).path != f"/api/v1/nodes/{NODE}":
+            return self.answer(403)
+        return self.answer(200, self.server.patch_node(**patch["metadata"]))
+
+    def watch(self, events, sent):
         self.send_response(200)
         self.end_headers()
         with self.server.changed:
             while not self.server.closing:
-                for event in self.server.events[sent:]:
+                for event in events[sent:]:
                     self.wfile.write(json.dumps(event).encode() + b"\n")
-                sent = len(self.server.events)
+                sent = len(events)
                 self.server.changed.wait()
 
     def do_POST(self):

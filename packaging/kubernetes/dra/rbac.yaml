@@ -16,10 +16,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
     verbs: [get, list, watch, create, update, delete]
-  # The node owns its slices, and a reference to an owner needs its UID.
+  # The node owns its slices, and a reference to an owner needs its UID. The driver also keeps its labels.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get]
+    verbs: [get, list, watch, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

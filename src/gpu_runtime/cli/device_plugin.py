@@ -37,7 +37,7 @@ def main() -> None:
         overrides = read_options(NAME, OPTIONS, vars(arguments), os.environ)
         if arguments.check_config:
             sys.exit(_check_config(overrides))
-        command.set_up_process()
+        command.set_up_process(*(["lightkube"] if overrides.get("node_name") else []))
         from gpu_runtime.kubernetes.device_plugin.plugin import DevicePlugin
 
         DevicePlugin(overrides).run()

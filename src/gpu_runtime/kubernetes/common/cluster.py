@@ -1,18 +1,22 @@
-"""All that a DRA driver asks of the API server, and so all that its role has to allow."""
+"""All that a service asks of the API server, and so all that its role has to allow."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import httpx2
 from lightkube import ApiError, Client, ConfigError, KubeConfig
 from lightkube.generic_resource import create_global_resource, create_namespaced_resource
+from lightkube.types import PatchType
 
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.base.failure import as_refusal
+from gpu_runtime.service.process import Notices
 
+T = TypeVar("T")
 Object = dict[str, Any]
 """A Kubernetes object, or a part of one, as JSON."""
 
@@ -21,12 +25,15 @@ _Slice: Any = create_global_resource("resource.k8s.io", "v1", "ResourceSlice", "
 _Claim: Any = create_namespaced_resource("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims")
 _Node: Any = create_global_resource("", "v1", "Node", "nodes")
 
-_WATCH_SECONDS = 300
-NOT_FOUND, CONFLICT = 404, 409
-_ROLE_CURE = "Check the driver's credentials and its ClusterRole."
+_WATCH_SECONDS, _STEADY_WATCH_SECONDS = 300, 60
+# Also what keeps a fight with another writer from flooding the API server.
+SHORTEST_PAUSE = 0.1
+_LONGEST_RETRY_SECONDS, _LONGEST_FORBIDDEN_SECONDS = 10, 100
+FORBIDDEN, NOT_FOUND, CONFLICT = 403, 404, 409
+_ROLE_CURE = "Check the service's credentials and its ClusterRole."
 _CURES = {
     401: _ROLE_CURE,
-    403: _ROLE_CURE,
+    FORBIDDEN: _ROLE_CURE,
     NOT_FOUND: "Check that it exists, and that the cluster runs Kubernetes 1.34 or later.",
 }
 
@@ -60,11 +67,37 @@ def _asking(what: str) -> Iterator[None]:
         raise failure from error
 
 
-class Cluster:
-    """The API server, as one driver on one node sees it. Any thread may use it."""
+def backoff(failures: int, longest: float = _LONGEST_RETRY_SECONDS) -> float:
+    """Gives the seconds to wait after so many failures in a row."""
+    return min(SHORTEST_PAUSE * (1 << min(failures, 16)), longest)
 
-    def __init__(self, kubeconfig: str, node_name: str, driver: str) -> None:
-        """With no `kubeconfig`, it uses the pod's service account."""
+
+def keep_watching(
+    watch: Callable[[], Iterator[T]],
+    on_change: Callable[[T], None],
+    on_failure: Callable[[], None] = lambda: None,
+) -> None:
+    """Holds one watch for ever, and begins it again when it fails. A failure that lasts is logged once."""
+    notices, failures = Notices(), 0
+    while True:
+        began, longest = time.monotonic(), _LONGEST_RETRY_SECONDS
+        try:
+            for change in watch():
+                on_change(change)
+        except ClusterError as error:
+            failures = 1 if time.monotonic() - began > _STEADY_WATCH_SECONDS else failures + 1
+            notices.say([str(error)] if failures > 2 else [])
+            on_failure()
+            if error.status == FORBIDDEN:
+                longest = _LONGEST_FORBIDDEN_SECONDS
+        time.sleep(backoff(failures, longest))
+
+
+class Cluster:
+    """The API server, as one service on one node sees it. Any thread may use it."""
+
+    def __init__(self, kubeconfig: str, node_name: str, driver: str = "") -> None:
+        """With no `kubeconfig`, it uses the pod's service account. `driver` is a DRA driver's name."""
         self.node_name, self.driver = node_name, driver
         self._ours: Any = {"spec.nodeName": node_name, "spec.driver": driver}
         try:
@@ -86,6 +119,31 @@ class Cluster:
     def node_uid(self) -> str:
         with _asking(f"get the node {self.node_name}"):
             return str(self._client.get(_Node, self.node_name)["metadata"]["uid"])
+
+    def node_changes(self) -> Iterator[Object]:
+        """Yields the Node as it is, and again at each change."""
+        fields: Any = {"metadata.name": self.node_name}
+        with _asking(f"watch the node {self.node_name}"):
+            listing = self._client.list(_Node, fields=fields)
+            found = [dict(document) for document in listing]
+        if not found:
+            raise ClusterError(
+                f"the cluster has no node {self.node_name}",
+                cure="Give --node-name or NODE_NAME as `kubectl get nodes` shows it.",
+                code="kubernetes.no-node",
+            )
+        yield from found
+        with _asking(f"watch the node {self.node_name}"):
+            for kind, document in self._client.watch(
+                _Node, fields=fields, resource_version=listing.resourceVersion, server_timeout=_WATCH_SECONDS
+            ):
+                if kind != "DELETED":
+                    yield dict(document)
+
+    def patch_node(self, patch: Object) -> Object:
+        """Applies a JSON merge patch to the Node, and gives it as it was stored."""
+        with _asking(f"patch the node {self.node_name}"):
+            return dict(self._client.patch(_Node, self.node_name, patch, patch_type=PatchType.MERGE))
 
     def slices(self) -> list[Object]:
         with _asking("list ResourceSlices"):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.versions import is_number
-from gpu_runtime.config.validation import Validator, check, must_be, rule
+from gpu_runtime.config.validation import Validator, check, matching, must_be, rule
 from gpu_runtime.request.ids import id_key
 from gpu_runtime.service.roots import Roots
 from gpu_runtime.service.watcher import WatchOptions
@@ -42,6 +42,8 @@ class ServiceConfig:
     """The settings that every service has. Each extends it."""
 
     plugin_dir: str = "/var/lib/kubelet/device-plugins"
+    node_name: str = ""
+    kubeconfig: str = ""
     listen: tuple[str, int] | None = None
     health_quiet_period: float = 60
     health_poll_interval: float = 1
@@ -60,6 +62,8 @@ class ServiceConfig:
 
 
 text = rule("text", lambda value: isinstance(value, str) and value.isprintable())
+
+_node_name = matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name as `kubectl get nodes` shows it")
 
 
 def path(value: object) -> str:
@@ -103,6 +107,10 @@ def device_names(value: object) -> tuple[str, ...]:
 
 # fmt: off
 COMMON_OPTIONS = (
+    Option("node_name", "--node-name", "NODE_NAME", "", _node_name,
+           "This node's name in the cluster. A DRA driver needs it. Without it the API server is not used."),
+    Option("kubeconfig", "--kubeconfig", "KUBECONFIG", "", path,
+           "How to reach the API server. Default: the pod's service account."),
     Option("listen", "--listen", "", "", address, "HOST:PORT for /metrics, /readyz and /healthz. Default: off."),
     Option("health_quiet_period", "--health-quiet-period", "", "", seconds,
            "Seconds after a transient fault until the device is probed again. Default: 60."),

@@ -9,12 +9,14 @@ Threads
 - The node watcher and the health monitor have a thread each, because NVML can take minutes to answer. The first
   replaces `watcher.observation`, the second writes to `faults`, and both set `wake`.
 - Each gRPC socket has a pool of threads for the kubelet's calls, and the status port a thread for each request.
+- With access to the API server, `own_node` has a thread that watches the Node and sets `wake`, and one that
+  patches it.
 - A service may add its own to `threads`, as a DRA driver does for its ResourceSlices. If one of `threads` ends,
   so does the process.
 
 Locks
 
-- Within the process, the fault store, the monitor, a device plugin's `Servicer`, and the DRA driver's
+- Within the process, the fault store, the monitor, `own_node`, a device plugin's `Servicer`, and the DRA driver's
   `PoolCache` and `Preparer` each have one, and no thread holds two. Only the `PoolCache`'s is held while NVML is
   asked, so Allocate and NodeUnprepareResources never wait for that.
 - Between processes, `Ownership` locks each GPU that a service offers, and a DRA driver locks its own directory.
@@ -28,6 +30,7 @@ import threading
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import structlog
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -48,6 +51,10 @@ from gpu_runtime.service import process
 from gpu_runtime.service.status import serve_status
 from gpu_runtime.service.watcher import NodeState, NodeWatcher, Observation
 
+if TYPE_CHECKING:
+    from gpu_runtime.kubernetes.common.cluster import Cluster
+    from gpu_runtime.kubernetes.common.own_node import OwnNode
+
 _TICK_SECONDS = 0.25
 _SUBSCRIBE_SECONDS = 4
 
@@ -63,10 +70,17 @@ class Service(Collector):
     stuck_after: float = 120
     """The seconds without progress after which /healthz fails."""
 
-    def __init__(self, config: ServiceConfig, settings: Settings, own_dirs: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        config: ServiceConfig,
+        settings: Settings,
+        own_dirs: Sequence[str] = (),
+        cluster: Cluster | None = None,
+    ) -> None:
         """Wires the parts together, and starts none.
 
         `own_dirs` are where release 0.1 of this service kept its faults, besides state-dir and the plugin directory.
+        A service that cannot work without the API server gives its own `cluster`.
         """
         self.wake = threading.Event()
         policy = read_policy(os.environ, config.health_quiet_period, config.health_poll_interval)
@@ -75,11 +89,25 @@ class Service(Collector):
         self.monitor = Monitor(policy, self.faults, self.watcher.refresh)
         self.ownership = Ownership(self.name, config.plugin_dir, self.find_in_use)
         """It locks nothing until it is asked to, so a service that offers no GPUs can ignore it."""
-        self.threads = [self.monitor.thread]
+        self.own_node = self._follow_own_node(config, cluster) if config.node_name else None
+        """None if the service has no node name, or no credentials."""
+        self.threads = [self.monitor.thread, *(self.own_node.threads if self.own_node else ())]
         self.notices = process.Notices()
         self._offered, self._drains = Targets(), self.faults.drains
         self._listen, self._hung_up = config.listen, False
         self._progress_at = time.monotonic()
+
+    def _follow_own_node(self, config: ServiceConfig, cluster: Cluster | None) -> OwnNode | None:
+        # Imported here, so that a plugin which does not use the API server does not carry its client.
+        from gpu_runtime.kubernetes.common.cluster import Cluster
+        from gpu_runtime.kubernetes.common.own_node import OwnNode
+
+        try:
+            return OwnNode(cluster or Cluster(config.kubeconfig, config.node_name), self.wake.set)
+        except Refusal as refusal:
+            message = f"{refusal} Until then, the Node's labels are neither read nor written."
+            structlog.get_logger().warning("warning", message=message)
+            return None
 
     @abstractmethod
     def reconcile(self, observation: Observation) -> None:

@@ -8,13 +8,19 @@ from itertools import zip_longest
 
 import structlog
 
-from gpu_runtime.kubernetes.common.cluster import CONFLICT, NOT_FOUND, Cluster, ClusterError, Object
+from gpu_runtime.kubernetes.common.cluster import (
+    CONFLICT,
+    NOT_FOUND,
+    SHORTEST_PAUSE,
+    Cluster,
+    ClusterError,
+    Object,
+    backoff,
+    keep_watching,
+)
 from gpu_runtime.service.process import Notices
 
 MOST_DEVICES = 128  # in one slice
-# Also what keeps a fight with another writer from flooding the API server.
-_SHORTEST_PAUSE, _LONGEST_RETRY_SECONDS = 0.1, 10
-_STEADY_WATCH_SECONDS = 60
 
 
 class Publisher:
@@ -58,20 +64,11 @@ class Publisher:
                 if failures > 1 or error.status not in (NOT_FOUND, CONFLICT):
                     self.problem = str(error)
             notices.say([self.problem] if failures > 1 else [])
-            time.sleep(_SHORTEST_PAUSE)
-            self._wake.wait(min(_backoff(failures), self._interval) if failures else self._interval)
+            time.sleep(SHORTEST_PAUSE)
+            self._wake.wait(min(backoff(failures), self._interval) if failures else self._interval)
 
     def _watch(self) -> None:
-        notices, failures = Notices(), 0
-        while True:
-            began = time.monotonic()
-            try:
-                for _ in self._cluster.slice_changes():
-                    self._wake.set()
-            except ClusterError as error:
-                failures = 1 if time.monotonic() - began > _STEADY_WATCH_SECONDS else failures + 1
-                notices.say([str(error)] if failures > 2 else [])
-            time.sleep(_backoff(failures))
+        keep_watching(self._cluster.slice_changes, lambda _: self._wake.set())
 
     def _reconcile(self, devices: list[Object]) -> None:
         """Rewrites the pool as a new generation, unless the API server has just what is wanted."""
@@ -114,7 +111,3 @@ class Publisher:
         pool = {"name": node, "generation": generation, "resourceSliceCount": len(parts)}
         spec = {"driver": self._cluster.driver, "nodeName": node, "pool": pool}
         return [spec | {"devices": part} if part else spec for part in parts]
-
-
-def _backoff(failures: int) -> float:
-    return min(_SHORTEST_PAUSE * (1 << min(failures, 10)), _LONGEST_RETRY_SECONDS)

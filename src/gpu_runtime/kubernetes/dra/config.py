@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.config.validation import matching
 from gpu_runtime.kubernetes.common.options import (
     COMMON_OPTIONS,
     Option,
@@ -22,8 +21,6 @@ from gpu_runtime.service.watcher import WatchOptions
 class Config(ServiceConfig):
     """The settings in force. `OPTIONS` says what each means."""
 
-    node_name: str = ""
-    kubeconfig: str = ""
     kubelet_root_dir: str = ""
     reconcile_interval: float = 30
     hook_path: str = ""
@@ -40,18 +37,12 @@ class Config(ServiceConfig):
         return WatchOptions(self.roots, device_nodes=True, links=False)
 
 
-_node_name = matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name as `kubectl get nodes` shows it")
-
-
 def _device_list(value: object) -> tuple[str, ...]:
     return device_names(items(value) or "")
 
 
 # fmt: off
 OPTIONS = (
-    Option("node_name", "--node-name", "NODE_NAME", "", _node_name, "This node's name in the cluster. Required."),
-    Option("kubeconfig", "--kubeconfig", "KUBECONFIG", "", path,
-           "How to reach the API server. Default: the pod's service account."),
     Option("kubelet_root_dir", "--kubelet-root-dir", "", "", path,
            "The kubelet's --root-dir. Default: gpu-runtime's kubernetes.root-dir."),
     Option("include", "--include", "", "", _device_list,

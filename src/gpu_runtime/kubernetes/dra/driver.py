@@ -39,7 +39,7 @@ class DraDriver(Service):
         self._config = config = dataclasses.replace(config, kubelet_root_dir=root)
         cluster = Cluster(config.kubeconfig, config.node_name, GPU_DRA.driver)
         lock_directory(GPU_DRA.directory(root), self.name)
-        super().__init__(config, settings, own_dirs=[GPU_DRA.directory(root)])
+        super().__init__(config, settings, own_dirs=[GPU_DRA.directory(root)], cluster=cluster)
 
         self._pools = PoolCache(Selection(config.include, config.exclude), self.ownership)
         self._publisher = Publisher(cluster, config.reconcile_interval)
