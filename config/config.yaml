@@ -33,6 +33,9 @@ version: 1
 # Directories below driver-root to search for the driver's libraries, before the usual ones.
 #library-dirs: []
 
+# The linker cache, below driver-root, that leads to the driver's libraries. Talos has one of its own for glibc.
+#driver-ldcache: /etc/ld.so.cache
+
 # Run modprobe when a container needs nvidia, nvidia-uvm or nvidia-modeset and it is not loaded.
 #load-kernel-modules: true
 

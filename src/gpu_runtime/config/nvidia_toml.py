@@ -68,7 +68,7 @@ KEYS = {
     "swarm-resource": Key("", "requests.swarm-variables", _split),
     f"{_CLI}.debug": Key("", no_effect="everything is logged to log-file"),
     f"{_CLI}.environment": Key([], no_effect="no helper program is run", stock=True),
-    f"{_CLI}.ldcache": Key("/etc/ld.so.cache", no_effect="name further directories in library-dirs"),
+    f"{_CLI}.ldcache": Key("/etc/ld.so.cache", "driver-ldcache", _unless("")),
     f"{_CLI}.ldconfig": Key("@/sbin/ldconfig", "ldconfig", _host_ldconfig, stock=True),
     f"{_CLI}.load-kmods": Key(True, "load-kernel-modules", stock=True),
     f"{_CLI}.no-cgroups": Key(False, no_effect="whether cgroup rules apply is decided for each container"),

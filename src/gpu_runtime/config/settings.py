@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     data_dir: Annotated[keys.Path, "data-dir"] = "/var/lib/gpu-runtime"
     log_file: Annotated[keys.PathOrNone, "log-file"] = ""
     library_dirs: Annotated[keys.Paths, "library-dirs"] = ()
+    driver_ldcache: Annotated[keys.Path, "driver-ldcache"] = "/etc/ld.so.cache"
     load_kernel_modules: Annotated[keys.Switch, "load-kernel-modules"] = True
     create_device_nodes: Annotated[keys.Switch, "create-device-nodes"] = True
     create_imex_channels: Annotated[keys.Switch, "create-imex-channels"] = True

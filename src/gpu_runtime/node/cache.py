@@ -30,7 +30,13 @@ def without_caches(settings: Settings) -> Settings:
 def load_driver(settings: Settings, version: str) -> Driver:
     """Gives the files of the driver `version`, from the cache unless a path that was searched has changed."""
     snapshots = settings.keep_driver and settings.keep_driver_dir
-    places = (settings.driver_root, settings.host_root, settings.library_dirs, snapshots)
+    places = (
+        settings.driver_root,
+        settings.host_root,
+        settings.library_dirs,
+        settings.driver_ldcache,
+        snapshots,
+    )
     key = (Driver._fields, Library._fields, DriverFile._fields, version, places)
     if cached := cache.load(settings.state_dir, "driver", key):
         stamps, library_rows, file_rows, passed_over = cached

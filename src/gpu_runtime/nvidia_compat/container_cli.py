@@ -115,12 +115,13 @@ def _settings(config: str, values: Values) -> Settings:
     user = (values["user"] or "").partition(":")[0]
     if user not in ("", str(os.geteuid()), *(["root"] if os.geteuid() == 0 else [])):
         raise cannot_honour(f"--user={quoted(user)}: NVML runs as the caller", "Give a bare --user.")
-    if values["ldcache"] not in (None, "", "/etc/ld.so.cache"):
-        raise cannot_honour("--ldcache", "Name the driver's directories in library-dirs.")
+    if values["ldcache"] and not values["ldcache"].startswith("/"):
+        raise bad_value("--ldcache", values["ldcache"], "be an absolute path")
     settings = with_roots(load_settings(config), values["root"])
     return settings._replace(
         load_kernel_modules=settings.load_kernel_modules and values["load-kmods"],
         create_imex_channels=settings.create_imex_channels and not values["no-create-imex-channels"],
+        driver_ldcache=values["ldcache"] or settings.driver_ldcache,
         log_file=values["debug"] or settings.log_file,
     )
 

@@ -20,6 +20,7 @@ EXAMPLES = {
     "host-root": ("/host", "/host", "~"),
     "state-dir": ("STATE", "STATE", "~/state"),
     "log-file": ("/var/log/gpus", "/var/log/gpus", "true"),
+    "driver-ldcache": ("/opt/etc/ld.so.cache", "/opt/etc/ld.so.cache", "ld.so.cache"),
     "library-dirs": ("/opt/lib", ("/opt/lib",), "[lib]"),
     "cdi-spec-dirs": ("[/opt/cdi]", ("/opt/cdi",), "[cdi]"),
     "cdi-annotation-prefixes": ("[]", (), "7"),

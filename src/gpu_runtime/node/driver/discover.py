@@ -28,7 +28,7 @@ def discover_driver(settings: Settings, version: str) -> tuple[Driver, dict[str,
         ) from error
     with root:
         search = Search(root)
-        libraries = find_libraries(search, version, settings.library_dirs)
+        libraries = find_libraries(search, version, settings.library_dirs, settings.driver_ldcache)
         core = next(
             library
             for library in libraries

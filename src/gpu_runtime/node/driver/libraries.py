@@ -18,13 +18,19 @@ from gpu_runtime.node.model import Library
 # The ABI note of the libnvidia-tls that works with today's glibc: Linux 2.3.99.
 _MODERN_TLS = b"".join(number.to_bytes(4, "little") for number in (0, 2, 3, 99))
 
+_USUAL_LINKER_CACHE = "/etc/ld.so.cache"
+
 _Found = dict[tuple[int, str], tuple[str, Elf]]
 """The real path and the ELF header of each library, by its bits and its stem."""
 
 
-def find_libraries(search: Search, version: str, extra_dirs: tuple[str, ...]) -> list[Library]:
+def find_libraries(
+    search: Search, version: str, extra_dirs: tuple[str, ...], linker_cache: str
+) -> list[Library]:
     """Finds the best file for each library, in each of 32 and 64 bits, or refuses if the core is missing."""
-    listings = {path: search.root.names(path) for path in _directories(search, version, extra_dirs)}
+    listings = {
+        path: search.root.names(path) for path in _directories(search, version, extra_dirs, linker_cache)
+    }
     found: _Found = {}
 
     def consider(directory: str, name: str) -> None:
@@ -65,15 +71,18 @@ def _needed_nvidia_libraries(found: _Found) -> set[str]:
     return {name for _, elf in found.values() for name in elf.needed if name.startswith("libnv")}
 
 
-def _directories(search: Search, version: str, extra_dirs: tuple[str, ...]) -> list[str]:
+def _directories(search: Search, version: str, extra_dirs: tuple[str, ...], linker_cache: str) -> list[str]:
     """Lists the directories to look in: the usual ones, and those where the host's links and linker cache lead."""
     branch = version.partition(".")[0]
     candidates = [*extra_dirs, *contents.LIBRARY_DIRS, *(prefix + branch for prefix in contents.BRANCH_DIRS)]
-    search.watch("/etc/ld.so.cache")
+    search.watch(linker_cache)
     try:
-        entries = ldcache.read_entries(search.root.read("/etc/ld.so.cache", limits.LINKER_CACHE_BYTES))
+        entries = ldcache.read_entries(search.root.read(linker_cache, limits.LINKER_CACHE_BYTES))
     except (OSError, ValueError):
         entries = []
+    if linker_cache != _USUAL_LINKER_CACHE:
+        # It was named for the driver's sake, but may be older than the driver, as on Talos (siderolabs/extensions#940).
+        candidates += dict.fromkeys(os.path.dirname(entry.path) for entry in entries)
     links = [entry.path for entry in entries if stem(entry.name) in contents.LIBRARIES]
     links += [f"{directory}/{name}.so.1" for directory in candidates for name in CORE_LIBRARIES]
     candidates += [os.path.dirname(real) for link in links if (real := search.file(link))]
