@@ -7,6 +7,8 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 tree=$scratch/tree
 mkdir -p dist
+# They would no longer match the package that is built now.
+rm -f dist/SHA256SUMS
 
 if [ $# -eq 0 ]; then
     packaging/build-tree "$tree"

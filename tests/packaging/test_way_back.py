@@ -87,6 +87,25 @@ def test_a_takeover_that_fails_leaves_no_diversion(machine, toolkit):
     assert_toolkit_is_whole(machine, 1)
 
 
+def test_uninstall_says_where_the_packages_file_is_if_another_has_its_name(machine, toolkit):
+    machine.sh(f"dpkg -i {toolkit[1]}; {TAKE_OVER}; echo mine >{RUNTIME}")
+    output = machine.sh("gpu-runtime-ctl uninstall")
+    assert output.count("file stays at") == 1 and f"stays at {RUNTIME}.gpu-runtime-diverted" in output
+    assert machine.path(RUNTIME).read_text() == "mine\n"
+
+
+def test_uninstall_without_root_does_not_pass_for_done(machine):
+    machine.sh(SET_UP_DOCKER)
+    assert "run this as root" in machine.sh("setpriv --reuid 65534 gpu-runtime-ctl uninstall")
+
+
+def test_a_spec_from_our_nvidia_ctk_is_named_with_its_cure(machine, toolkit, node):
+    generate = "nvidia-ctk cdi generate --output /etc/cdi/nvidia.yaml"
+    machine.use_node(node)
+    machine.sh(f"dpkg -i {toolkit[1]}; {TAKE_OVER}; {generate}")
+    assert generate in machine.sh("gpu-runtime-ctl uninstall")
+
+
 def take_over_without_diversions(machine):
     hidden = "mv /usr/bin/dpkg-divert /tmp"
     return machine.sh(f"{hidden}; {TAKE_OVER}; mv /tmp/dpkg-divert /usr/bin")

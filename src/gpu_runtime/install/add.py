@@ -10,7 +10,7 @@ from dataclasses import replace
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.load import find_config, settings_or_defaults
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.install import executables, low_level
+from gpu_runtime.install import docker_containers, executables, low_level
 from gpu_runtime.install.changeset import Changeset, EngineReport
 from gpu_runtime.install.engines import ENGINES
 from gpu_runtime.install.engines.effective import check_edit
@@ -69,7 +69,7 @@ def plan_install(
     )
     _add_launchers(record, changeset, launchers)
     if any(ENGINES[engine].calls_nvidia_hook for engine in engine_files) and not nvidia_names:
-        _add_docker_hook(record, changeset)
+        _add_docker_hook(record, changeset, ours)
     if not nvidia_names and any(
         ENGINES[engine].seeks_nvidia_runtime(path, ours) for engine, path in engine_files.items()
     ):
@@ -146,7 +146,7 @@ def _add_launchers(record: InstallRecord, changeset: Changeset, launchers: list[
     changeset.warnings += executables.unprotected(record)
 
 
-def _add_docker_hook(record: InstallRecord, changeset: Changeset) -> None:
+def _add_docker_hook(record: InstallRecord, changeset: Changeset, ours: Registration) -> None:
     """Links NVIDIA's name for the hook to ours, if it is free. Without it dockerd does not offer `--gpus`."""
     path = os.path.join(record.bin_dir, DOCKER_HOOK)
     if not os.path.lexists(path):
@@ -159,9 +159,10 @@ def _add_docker_hook(record: InstallRecord, changeset: Changeset) -> None:
         and not is_ours(path)
         and not executables.is_placed(record, path, content_of(path))
     ):
+        advice = "" if ours.as_default else ": use --set-as-default, or `docker run --runtime`"
         changeset.warnings.append(
             f"{path} is not ours, and was left alone. `docker run --gpus` will call it, except for containers "
-            "whose runtime is ours: use --set-as-default, or `docker run --runtime`."
+            f"whose runtime is ours{advice}."
         )
     elif os.path.realpath(os.path.dirname(path)) not in map(os.path.realpath, SYSTEM_PATH):
         changeset.warnings.append(
@@ -200,6 +201,8 @@ def _add_engine(
     steps = rewrite(edit.path, edit.before, edit.after, "engine")
     changeset.steps += steps
     changeset.warnings += edit.warnings
+    if engine == "docker" and steps:
+        changeset.warnings += docker_containers.restart_warnings(config, edit.before)
     restart = ENGINES[engine].restart_command(config)
     changeset.engines.append(EngineReport(engine, edit.path, bool(steps), restart))
 

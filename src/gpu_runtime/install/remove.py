@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.install import executables, stand_ins
+from gpu_runtime.config.load import find_config, settings_or_defaults
+from gpu_runtime.install import docker_containers, executables, stand_ins
 from gpu_runtime.install.changeset import Changeset, EngineReport
 from gpu_runtime.install.engines import ENGINES, rancher
 from gpu_runtime.install.engines.document import read_file
@@ -22,8 +23,9 @@ from gpu_runtime.install.launchers import (
     has_nvidia_names,
     is_wrapper,
 )
+from gpu_runtime.install.low_level import runtime_behind
 from gpu_runtime.install.orphans import check_drained
-from gpu_runtime.install.packages import real_place
+from gpu_runtime.install.packages import diverted_path, real_place
 from gpu_runtime.install.record import (
     InstallRecord,
     default_bin_dir,
@@ -112,6 +114,11 @@ def _remove_launchers(
         after = next((step.after for step in steps if step.path == path and step.role == "program"), current)
         if stand_in and after == stand_in:
             staying.append(path)
+        aside = diverted_path(path)
+        if os.path.lexists(aside) and all(step.path != aside for step in steps):
+            changeset.warnings.append(
+                f"{path} is not ours, and was left alone. Its package's file stays at {aside}."
+            )
     if staying:
         changeset.warnings.append(_why_they_stay(record.bin_dir, staying, spares))
 
@@ -121,13 +128,14 @@ def _why_they_stay(bin_dir: str, paths: list[str], spares: StandIns) -> str:
     names = ", ".join(sorted(map(os.path.basename, paths)))
     cause = f"what is running ({callers}) may still call these, so they stay in {bin_dir}: {names}."
     again = "`uninstall` is run again with no engine or container running"
+    source = "if NVIDIA's toolkit is installed" if spares.successor else "from another runtime"
     if all(isinstance(content_of(path), Link) for path in paths):
         return f"{cause} That lasts until {again}."
     return (
         f"{cause} They are stand-ins, which lead to {spares.runtime or 'no runtime'}, until "
         f"{'the next boot, or until ' if stand_ins.expires_at_boot(bin_dir) else ''}{again}. Running containers "
         "keep their GPUs. One that starts again gets them only "
-        f"{f'if {spares.successor} is installed' if spares.successor else 'from another runtime'}."
+        f"{source}."
     )
 
 
@@ -144,8 +152,8 @@ def _missing_successor(changeset: Changeset, pending: _Pending) -> list[str]:
     if any(_is_successor(path, changeset) for path in paths if os.path.basename(path) == NVIDIA_RUNTIME):
         return []
     return [
-        f"{path} names {NVIDIA_RUNTIME} again, which is not installed. Install NVIDIA's toolkit or take that "
-        "entry out, or the containers that use it will not start after the next boot."
+        f"{path} names {NVIDIA_RUNTIME} again, which is not installed. Install NVIDIA's toolkit or point that "
+        "entry at plain runc, or the containers that use it will not start after the next boot."
         for path, (_, after) in pending.items()
         if re.search(rf"{NVIDIA_RUNTIME}[\"']", _live_text(after or b""))
     ]
@@ -203,11 +211,33 @@ def _remove_entries(
     on_disk = pending[path][0] if path in pending else read_file(path)
     current = pending[path][1] if path in pending else on_disk
     after = without_us(record, engine, path, current)
+    if engine == "docker":
+        after = _sparing_dockers_containers(changeset, config, current, after)
     record.engines.pop(path, None)
     pending[path] = (on_disk, after)
     if after != current:
         changeset.engines.append(EngineReport(engine, path, True, ENGINES[engine].restart_command(config)))
         changeset.warnings += _stranded_default(ENGINES[engine], config, path, current, after)
+
+
+def _sparing_dockers_containers(
+    changeset: Changeset, config: str, before: bytes | None, after: bytes | None
+) -> bytes | None:
+    """Gives `after` with the names that containers still need, and warns of what a restart would stop."""
+    settings = settings_or_defaults(find_config())
+    try:
+        after, warnings = docker_containers.with_placeholders(
+            config, before, after, lambda program: runtime_behind(program, settings) or "runc"
+        )
+    except Refusal:
+        return (
+            after  # 0.1.0 edited files in UTF-16, which dockerd cannot read, and their bytes must come back
+        )
+    if after != before:
+        warnings += docker_containers.restart_warnings(config, before)
+    # Several installations can share the file.
+    changeset.warnings += [warning for warning in warnings if warning not in changeset.warnings]
+    return after
 
 
 def _stranded_default(

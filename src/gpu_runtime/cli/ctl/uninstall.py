@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -51,12 +52,10 @@ def uninstall(
             _leave_system(changeset, package_removal)
         leftovers.free_driver(changeset, settings)
     _warn_of_specs(changeset, hooks)
-    finish(
-        changeset,
-        dry_run,
-        as_json,
-        "Nothing to undo. If install had --bin-dir or --engine-config, give them here.",
-    )
+    if_nothing = "Nothing to undo. If install had --bin-dir or --engine-config, give them here."
+    if os.geteuid() != 0:
+        if_nothing += " If it was run as root, run this as root."
+    finish(changeset, dry_run, as_json, if_nothing)
 
 
 def _leave_system(changeset: Changeset, package_removal: bool) -> None:
@@ -73,7 +72,8 @@ def _warn_of_specs(changeset: Changeset, hooks: dict[str, set[str]]) -> None:
     gone = {step.path for step in programs if step.after is None or is_stand_in(step.after)}
     removed = {cleanup.path for cleanup in changeset.cleanups}
     changeset.warnings += [
-        f"the CDI spec {path} calls a hook that is now gone. Remove it, or write it again."
+        f"the CDI spec {path} calls a hook of ours that goes. Unless NVIDIA's nvidia-cdi-refresh keeps that spec, "
+        f"write it again with the toolkit's `nvidia-ctk cdi generate --output {shlex.quote(path)}`, or remove it."
         for path, called in hooks.items()
         if gone & called and path not in removed
     ]

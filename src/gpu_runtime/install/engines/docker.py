@@ -12,6 +12,8 @@ from gpu_runtime.install.engines.keypath import Table
 from gpu_runtime.install.engines.syntax import JSON
 
 SNAP_CONFIG = "/var/snap/docker/current/config/daemon.json"
+# dockerd passes over the keys of an entry that it does not know.
+PLACEHOLDER_MARK = {"left-by": "gpu-runtime uninstall"}
 
 
 class Docker(Engine):
@@ -34,8 +36,12 @@ class Docker(Engine):
     def entry(self, data: Table, keys: Keys, ours: Registration) -> Any:
         current = keypath.get(data, (*keys.runtimes, ours.name)) or {}
         # dockerd refuses an entry that has both a path and a shim.
-        carried = {name: value for name, value in current.items() if name not in ("runtimeType", "options")}
+        dropped = ("runtimeType", "options", *PLACEHOLDER_MARK)
+        carried = {name: value for name, value in current.items() if name not in dropped}
         return {**carried, "path": ours.program}
+
+    def is_placeholder(self, entry: Any) -> bool:
+        return isinstance(entry, dict) and PLACEHOLDER_MARK.items() <= entry.items()
 
     def warnings(self, layers: list[Document]) -> list[str]:
         if layers[0].path == self.system_path and os.path.exists(SNAP_CONFIG):

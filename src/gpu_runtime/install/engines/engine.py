@@ -205,6 +205,10 @@ class Engine(ABC):
         """Reads a monitor's command line, if it is this engine's, and the engine looks handlers up again."""
         return None
 
+    def is_placeholder(self, entry: Any) -> bool:
+        """Whether `uninstall` left this entry, to keep a name that containers have. `install` may take it again."""
+        return False
+
     def is_needless(self, document: Document, prerequisite: Key) -> bool:
         """Whether a prerequisite that we set can go, from a file that has lost our runtime."""
         return False
@@ -244,7 +248,8 @@ class Engine(ABC):
         layers = self.load(path)
         config, keys = self._summarise(layers), self.keys(layers)
         there = config.runtimes.get(ours.name)
-        if there and not (ours.replace or there.program == ours.program or is_ours(there.program)):
+        may_go = ours.replace or self.is_placeholder(layers[-1].get((*keys.runtimes, ours.name)))
+        if there and not (may_go or there.program == ours.program or is_ours(there.program)):
             raise Refusal(
                 f"{there.file} already has a runtime named {ours.name}, which runs "
                 f"{quoted(there.program, 200) if there.program else 'another program'}",
