@@ -30,7 +30,8 @@ class ApiServer(ThreadingHTTPServer):
         self.slices, self.claims, self.events = {}, {}, []
         self.node_events, self.node_requests = [], []
         self.node = {"metadata": {"name": NODE, "uid": "node-uid", "resourceVersion": "0"}}
-        self.nodes_forbidden = False
+        self.nodes_forbidden = self.events_forbidden = False
+        self.recorded, self.conditions, self.condition_patches = {}, {}, 0
         self.changed = threading.Condition()
         self.down = self.closing = False
         self.writes = self.lists = 0
@@ -60,10 +61,21 @@ class ApiServer(ThreadingHTTPServer):
             for part, changes in parts.items():
                 merged = metadata.get(part, {}) | changes
                 metadata[part] = {key: value for key, value in merged.items() if value is not None}
-            self.node = {"metadata": metadata}
+            self.node = {"metadata": metadata, "status": {"conditions": list(self.conditions.values())}}
             self.node_events.append({"type": "MODIFIED", "object": self.node})
             self.changed.notify_all()
             return self.node
+
+    def patch_condition(self, condition):
+        self.condition_patches += 1
+        self.conditions[condition["type"]] = condition
+        if condition.get("$patch") == "delete":
+            del self.conditions[condition["type"]]
+        return self.patch_node()
+
+    def events_of(self, reason):
+        """The Kubernetes Events with that reason, the oldest first."""
+        return [event for event in list(self.recorded.values()) if event["reason"] == reason]
 
     def labels(self):
         return self.node["metadata"].get("labels", {})
@@ -141,8 +153,14 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, {"metadata": metadata, "items": items})
 
     def do_PATCH(self):
-        self.server.node_requests.append("patch")
         patch = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if "/events/" in self.path:
+            event = self.server.recorded.get(urlsplit(self.path).path, {})
+            event.update(patch if event else {})
+            return self.answer(200 if event else 404, event)
+        if urlsplit(self.path).path == f"/api/v1/nodes/{NODE}/status" and not self.server.nodes_forbidden:
+            return self.answer(200, self.server.patch_condition(*patch["status"]["conditions"]))
+        self.server.node_requests.append("patch")
         if self.server.nodes_forbidden or urlsplit(self.path).path != f"/api/v1/nodes/{NODE}":
             return self.answer(403)
         return self.answer(200, self.server.patch_node(**patch["metadata"]))
@@ -160,6 +178,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         document = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         metadata = document["metadata"]
+        if document["kind"] == "Event":
+            return self.create_event(f"{urlsplit(self.path).path}/{metadata['name']}", document)
         if len(document["spec"].get("devices", ())) > 128 or document["kind"] != "ResourceSlice":
             return self.answer(422)
         with self.server.changed:
@@ -172,6 +192,13 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(200, document)
 
     do_PUT = do_POST
+
+    def create_event(self, path, document):
+        if self.server.down or self.server.events_forbidden:
+            return self.answer(503 if self.server.down else 403)
+        if self.server.recorded.setdefault(path, document) is not document:
+            return self.answer(409)
+        return self.answer(201, document)
 
     def do_DELETE(self):
         document = self.server.slices.pop(self.path.rpartition("/")[2], None)

@@ -24,6 +24,7 @@ Object = dict[str, Any]
 _Slice: Any = create_global_resource("resource.k8s.io", "v1", "ResourceSlice", "resourceslices")
 _Claim: Any = create_namespaced_resource("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims")
 _Node: Any = create_global_resource("", "v1", "Node", "nodes")
+_Event: Any = create_namespaced_resource("", "v1", "Event", "events")
 
 _WATCH_SECONDS, _STEADY_WATCH_SECONDS = 300, 60
 # Also what keeps a fight with another writer from flooding the API server.
@@ -144,6 +145,20 @@ class Cluster:
         """Applies a JSON merge patch to the Node, and gives it as it was stored."""
         with _asking(f"patch the node {self.node_name}"):
             return dict(self._client.patch(_Node, self.node_name, patch, patch_type=PatchType.MERGE))
+
+    def patch_condition(self, condition: Object) -> None:
+        """Merges one condition into the Node's, by its type. The others are not touched."""
+        with _asking(f"set the condition {condition['type']} of the node {self.node_name}"):
+            patch = {"status": {"conditions": [condition]}}
+            self._client.patch(_Node.Status, self.node_name, patch, patch_type=PatchType.STRATEGIC)
+
+    def create_event(self, namespace: str, document: Object) -> None:
+        with _asking("record an Event"):
+            self._client.create(_Event(document), namespace=namespace)
+
+    def patch_event(self, namespace: str, name: str, patch: Object) -> None:
+        with _asking("record an Event"):
+            self._client.patch(_Event, name, patch, namespace=namespace, patch_type=PatchType.MERGE)
 
     def slices(self) -> list[Object]:
         with _asking("list ResourceSlices"):

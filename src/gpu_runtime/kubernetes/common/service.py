@@ -10,7 +10,7 @@ Threads
   replaces `watcher.observation`, the second writes to `faults`, and both set `wake`.
 - Each gRPC socket has a pool of threads for the kubelet's calls, and the status port a thread for each request.
 - With access to the API server, `own_node` has a thread that watches the Node and sets `wake`, and one that
-  patches it.
+  patches it. `events` has one that sends what any thread records.
 - A service may add its own to `threads`, as a DRA driver does for its ResourceSlices. If one of `threads` ends,
   so does the process.
 
@@ -38,6 +38,7 @@ from prometheus_client.registry import Collector
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.settings import Settings
+from gpu_runtime.kubernetes.common.events import EventRecorder
 from gpu_runtime.kubernetes.common.in_use import InUse
 from gpu_runtime.kubernetes.common.options import ServiceConfig
 from gpu_runtime.kubernetes.common.ownership import Ownership
@@ -92,6 +93,8 @@ class Service(Collector):
         self.own_node = self._follow_own_node(config, cluster) if config.node_name else None
         """None if the service has no node name, or no credentials."""
         self.threads = [self.monitor.thread, *(self.own_node.threads if self.own_node else ())]
+        self.events = EventRecorder(self.own_node.cluster if self.own_node else None, self.name)
+        self.threads += self.events.threads
         self.notices = process.Notices()
         self._offered, self._drains = Targets(), self.faults.drains
         self._listen, self._hung_up = config.listen, False
