@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from gpu_runtime.kubernetes.common import command
+from gpu_runtime.kubernetes.common.labeller import remove_labels
 from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN as NAME
 from gpu_runtime.kubernetes.common.options import read_options
 from gpu_runtime.kubernetes.device_plugin.config import OPTIONS, load_config
@@ -32,12 +33,20 @@ def main() -> None:
         action="store_true",
         help="Check the settings and exit: 1 for an error or a warning.",
     )
+    parser.add_argument(
+        "--remove-labels",
+        action="store_true",
+        help="Remove the labels that the plugin or the DRA driver has published, and exit.",
+    )
     arguments = parser.parse_args()
     with command.exit_on_failure(NAME):
         overrides = read_options(NAME, OPTIONS, vars(arguments), os.environ)
         if arguments.check_config:
             sys.exit(_check_config(overrides))
         command.set_up_process(*(["lightkube"] if overrides.get("node_name") else []))
+        if arguments.remove_labels:
+            remove_labels(load_config(overrides | {"config_file": ""}, []))
+            return
         from gpu_runtime.kubernetes.device_plugin.plugin import DevicePlugin
 
         DevicePlugin(overrides).run()

@@ -23,6 +23,7 @@ _COMMANDS = {
     "doctor": ("doctor", "doctor"),
     "selftest": ("selftest", "selftest"),
     "ps": ("ps", "ps"),
+    "labels": ("labels", "labels"),
     "drain": ("drain", "drain"),
     "undrain": ("drain", "undrain"),
     "serve": ("serve", "serve"),

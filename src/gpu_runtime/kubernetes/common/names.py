@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 DEVICE_PLUGIN = "gpu-device-plugin"
 DRA_DRIVER = "gpu-dra-driver"
+VENDOR = "nvidia.com/"
+GPU_RESOURCE = f"{VENDOR}gpu"
 
 
 class DraNames(NamedTuple):
@@ -38,6 +40,11 @@ GPU_DRA = DraNames("gpu.nvidia.com")
 def cdi_name(claim_uid: str, device: str) -> str:
     """Gives the name of a device within its claim's CDI spec."""
     return f"{claim_uid}-{device}"
+
+
+def mig_resource(profile: str) -> str:
+    """Gives the resource name of a MIG profile's devices under the strategy `mixed`."""
+    return f"{VENDOR}mig-" + profile.replace("+", ".").replace(",", ".")
 
 
 def mig_prefix(minor: int) -> str:

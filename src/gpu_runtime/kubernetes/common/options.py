@@ -44,6 +44,8 @@ class ServiceConfig:
     plugin_dir: str = "/var/lib/kubelet/device-plugins"
     node_name: str = ""
     kubeconfig: str = ""
+    node_labels: bool = True
+    labels_file: str = ""
     listen: tuple[str, int] | None = None
     health_quiet_period: float = 60
     health_poll_interval: float = 1
@@ -111,6 +113,10 @@ COMMON_OPTIONS = (
            "This node's name in the cluster. A DRA driver needs it. Without it the API server is not used."),
     Option("kubeconfig", "--kubeconfig", "KUBECONFIG", "", path,
            "How to reach the API server. Default: the pod's service account."),
+    Option("node_labels", "--node-labels", "NODE_LABELS", "", boolean,
+           "Keep labels that describe the GPUs on the Node, if its name is known. Default: true."),
+    Option("labels_file", "--labels-file", "LABELS_FILE", "", path,
+           "Keep those labels in this feature file of Node Feature Discovery."),
     Option("listen", "--listen", "", "", address, "HOST:PORT for /metrics, /readyz and /healthz. Default: off."),
     Option("health_quiet_period", "--health-quiet-period", "", "", seconds,
            "Seconds after a transient fault until the device is probed again. Default: 60."),

@@ -78,6 +78,17 @@ class Ownership:
         now = files.status_of(self._directory)
         return self._fd is not None and now is not None and not os.path.samestat(now, os.fstat(self._fd))
 
+    def is_offering(self, other: str, gpus: Iterable[Gpu]) -> bool:
+        """Whether that other service is running now, and has any of these GPUs."""
+        try:
+            fd = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError:
+            return False
+        try:
+            return any(_is_locked(fd, gpu, other) for gpu in gpus)
+        finally:
+            os.close(fd)
+
     def _lock(self, fd: int, gpus: list[Gpu]) -> dict[Gpu, str]:
         """Locks the GPUs that are free. Gives each of the others, with the reason for leaving it."""
         # Of two services that start at once, exactly one comes first.

@@ -12,6 +12,7 @@ from prometheus_client.core import Metric
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.kubernetes.common import in_use
+from gpu_runtime.kubernetes.common.labeller import Labeller, outputs_of
 from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN
 from gpu_runtime.kubernetes.common.ownership import Overlap
 from gpu_runtime.kubernetes.common.selection import select_gpus
@@ -19,6 +20,7 @@ from gpu_runtime.kubernetes.common.service import Samples, Service
 from gpu_runtime.kubernetes.device_plugin.allocate import prepare_allocator
 from gpu_runtime.kubernetes.device_plugin.config import load_config
 from gpu_runtime.kubernetes.device_plugin.endpoint import Endpoint
+from gpu_runtime.kubernetes.device_plugin.offering import offering_of
 from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
 from gpu_runtime.kubernetes.device_plugin.resources import DevicesById, make_resources
 from gpu_runtime.kubernetes.device_plugin.servicer import Offer, Servicer
@@ -44,6 +46,8 @@ class DevicePlugin(Service):
         self._settings = load_settings(find_config())
         super().__init__(self._config, self._settings)
 
+        self._labeller = Labeller(outputs_of(self._config, self.own_node))
+        self.threads += self._labeller.threads
         self._endpoints: dict[str, Endpoint] = {}
         self._offers: dict[str, Offer] = {}
         self._offered_for: object = None
@@ -64,6 +68,7 @@ class DevicePlugin(Service):
             self._offered_for = state, self._config
             self._make_offers(state)
         self._serve_offers()
+        self._labeller.update(observation, offering_of(self._config, state.node.gpus if state else ()))
 
         problems = [self._offer_problem, *(endpoint.problem for endpoint in self._endpoints.values())]
         # After a mere failure of NVML the last offers are still served.

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal
+from gpu_runtime.kubernetes.common.names import GPU_RESOURCE as GPU
+from gpu_runtime.kubernetes.common.names import mig_resource
 from gpu_runtime.kubernetes.common.selection import absent_names, is_named, select_gpus
 from gpu_runtime.kubernetes.device_plugin.config import Config, Share
 from gpu_runtime.node.model import Accelerator, Gpu, accelerators_of
 
-GPU = "nvidia.com/gpu"
 # The kubelet reads no message above 4 MiB, and an entry of the list takes up to 80 bytes.
 MOST_IDS = 50_000
 
@@ -92,8 +93,7 @@ def _mixed(gpus: tuple[Gpu, ...], warnings: list[str]) -> dict[str, list[Acceler
                     f"{mig.uuid} is not offered: NVML names no profile for it. Upgrade the driver."
                 )
                 continue
-            name = "nvidia.com/mig-" + mig.profile.replace("+", ".").replace(",", ".")
-            unshared.setdefault(name, []).append(Accelerator(gpu, mig))
+            unshared.setdefault(mig_resource(mig.profile), []).append(Accelerator(gpu, mig))
     return unshared
 
 

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 
+import structlog
 from prometheus_client.core import Metric
 
 from gpu_runtime.base.errors import Refusal, reason
@@ -15,7 +16,9 @@ from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.kubernetes.common import in_use, specs
 from gpu_runtime.kubernetes.common.cluster import Cluster
 from gpu_runtime.kubernetes.common.dra_endpoint import ClaimServicer, DraEndpoint, lock_directory
-from gpu_runtime.kubernetes.common.names import DRA_DRIVER, GPU_DRA
+from gpu_runtime.kubernetes.common.labeller import Labeller, outputs_of
+from gpu_runtime.kubernetes.common.labels import Offering
+from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN, DRA_DRIVER, GPU_DRA
 from gpu_runtime.kubernetes.common.ownership import Overlap
 from gpu_runtime.kubernetes.common.selection import Selection
 from gpu_runtime.kubernetes.common.service import Samples, Service
@@ -25,6 +28,9 @@ from gpu_runtime.kubernetes.dra.pool import Pool, PoolCache
 from gpu_runtime.kubernetes.dra.prepare import Preparer
 from gpu_runtime.node.model import Gpu
 from gpu_runtime.service.watcher import Observation
+
+# Longer than a restart of the device plugin takes, so that the labels do not change hands at each.
+_PLUGIN_ABSENCE_SECONDS = 300
 
 
 class DraDriver(Service):
@@ -48,6 +54,10 @@ class DraDriver(Service):
         self._servicer = ClaimServicer(GPU_DRA, config.node_name, self._preparer)
         self._endpoint = DraEndpoint(GPU_DRA, root, self._servicer.methods, self._publisher.check)
 
+        self._labeller = Labeller(outputs_of(config, self.own_node))
+        self.threads += self._labeller.threads
+        self._may_label_at = 0.0
+
         self._pool: Pool | None = None
         self._problem = self.watcher.observation.problem
         self._spec_problem, self._claim_problems = "", list[str]()
@@ -70,6 +80,7 @@ class DraDriver(Service):
         if pool is not self._pool or time.monotonic() >= self._renew_at:
             self._adopt(pool)
         problem = problem or self._spec_problem
+        self._keep_labelled(observation)
 
         # Taints are alpha, so an unhealthy device is left out. So are all, if no claim could be prepared.
         devices = pool.devices.values() if pool and not problem else ()
@@ -93,6 +104,16 @@ class DraDriver(Service):
 
     def find_in_use(self, gpus: list[Gpu]) -> in_use.InUse:
         return in_use.by_plugin_pods(self._config.kubelet_root_dir, self._config.plugin_dir, gpus)
+
+    def _keep_labelled(self, observation: Observation) -> None:
+        """Describes whole GPUs and MIG devices side by side, unless a device plugin runs here too and does that."""
+        now = time.monotonic()
+        if observation.state and self.ownership.is_offering(DEVICE_PLUGIN, observation.state.node.gpus):
+            if now >= self._may_label_at:
+                structlog.get_logger().info(f"labels are left to {DEVICE_PLUGIN}")
+            self._may_label_at = now + _PLUGIN_ABSENCE_SECONDS
+        offering = Offering("mixed", Selection(self._config.include, self._config.exclude))
+        self._labeller.update(observation, offering if now >= self._may_label_at else None)
 
     def _current_pool(self, observation: Observation) -> tuple[Pool | None, str]:
         """Gives the pool, if there can be one, and the reason if it has nothing to offer."""

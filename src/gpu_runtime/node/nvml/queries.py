@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
+from uuid import UUID
 
 import pynvml
 
@@ -38,6 +39,18 @@ _MIG_CAPACITIES = {
     "encoders": "sharedEncoderCount",
     "jpegEngines": "sharedJpegCount",
     "ofaEngines": "sharedOfaCount",
+}
+# The same fields, by the names that end a node's labels.
+_MIG_LABELS = {
+    "memory": "memorySizeMB",
+    "multiprocessors": "multiprocessorCount",
+    "slices.gi": "gpuInstanceSliceCount",
+    "slices.ci": "computeInstanceSliceCount",
+    "engines.copy": "sharedCopyEngineCount",
+    "engines.decoder": "sharedDecoderCount",
+    "engines.encoder": "sharedEncoderCount",
+    "engines.jpeg": "sharedJpegCount",
+    "engines.ofa": "sharedOfaCount",
 }
 _MOST_MIG_PROFILES = 64  # NVML_GPU_INSTANCE_PROFILE_COUNT is 18, and grows with each generation
 _PROFILE_SUFFIX = re.compile(r"(?<=gb)[+-].*")  # +me, +gfx, +me.all, -me
@@ -214,10 +227,36 @@ def _mig_details(parent: Any, handle: Any) -> dict[str, Any]:
     }
 
 
-def _fabric(handle: Any, _: Question) -> dict[str, Any] | None:
-    """Tells whether a GPU has joined its NVLink fabric, and if not, why. Gives None if it expects no fabric."""
+def _features(handle: Any, _: Question) -> dict[str, Any]:
+    """Gives what only a node's labels need. A MIG device that NVML will not describe is left out."""
+    migs = {}
+    for mig in _mig_handles(handle).values() if _mig_mode(handle) else ():
+        with contextlib.suppress(pynvml.NVMLError):
+            attributes = pynvml.nvmlDeviceGetAttributes(mig)
+            migs[pynvml.nvmlDeviceGetUUID(mig)] = {
+                name: getattr(attributes, field) for name, field in _MIG_LABELS.items()
+            }
+    fabric = _fabric_info(handle)
+    cluster = UUID(bytes=bytes(fabric.clusterUuid))
+    has_joined = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status
+    mode = _optional(lambda: pynvml.nvmlDeviceGetVirtualizationMode(handle), None)
+    return {
+        "migs": migs,
+        "clique": f"{cluster}.{fabric.cliqueId}" if has_joined and cluster.int else "",
+        "is_joining": bool(fabric.state) and not has_joined and fabric.status not in _UNAVAILABLE,
+        "is_vgpu": None if mode is None else mode == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+    }
+
+
+def _fabric_info(handle: Any) -> Any:
     info = pynvml.c_nvmlGpuFabricInfo_t()
     _optional(lambda: pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info)), None)
+    return info
+
+
+def _fabric(handle: Any, _: Question) -> dict[str, Any] | None:
+    """Tells whether a GPU has joined its NVLink fabric, and if not, why. Gives None if it expects no fabric."""
+    info = _fabric_info(handle)
     if info.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
         return None
     if info.state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:
@@ -329,6 +368,7 @@ QUERIES: dict[str, Callable[[Question, Send], None]] = {
     "describe": partial(_for_each_gpu, _describe),
     "details": partial(_for_each_gpu, _details),
     "fabric": partial(_for_each_gpu, _fabric),
+    "features": partial(_for_each_gpu, _features),
     "topology": partial(_for_each_gpu, _topology),
     "watch": _watch,
 }
