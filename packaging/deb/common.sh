@@ -3,7 +3,9 @@
 private=/usr/lib/gpu-runtime
 launcher=/usr/bin/gpu-runtime
 config=/etc/gpu-runtime/config.yaml
-unit=gpu-runtime-cdi.service
+unit=gpu-runtime.service
+# Release 0.1 enabled this one, which runs the same service as `cdi watch`.
+old_unit=gpu-runtime-cdi.service
 # Release 0.1 had its stand-in deleted at boot by this file, which must not outlive the stand-in.
 stand_in_expiry=/etc/tmpfiles.d/gpu-runtime-removed.conf
 uninstalled=/var/lib/gpu-runtime/uninstalled

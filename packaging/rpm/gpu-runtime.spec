@@ -34,7 +34,7 @@ cp -a %{tree}/. %{buildroot}
 %config(noreplace) /etc/logrotate.d/gpu-runtime
 /usr/bin/gpu-runtime-ctl
 /usr/lib/gpu-runtime
-/usr/lib/systemd/system/gpu-runtime-*.service
+/usr/lib/systemd/system/gpu-runtime*.service
 /usr/share/gpu-runtime
 %doc /usr/share/doc/gpu-runtime
 
@@ -59,6 +59,7 @@ if [ "$status" -ne 0 ]; then
     postinst abort-remove
     exit "$status"
 fi
+systemd_helper disable gpu-runtime.service || true
 systemd_helper disable gpu-runtime-cdi.service || true
 
 %postun

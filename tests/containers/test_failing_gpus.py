@@ -68,8 +68,8 @@ def test_one_failed_gpu_stops_only_those_who_ask_for_it(node, fake_runc_launcher
     for name in ("0,2", failed.uuid):
         assert f"GPU 2 at {failed.bus_id} has failed" in attempt(name)
     assert attempt("all") == {0, 1, 3}
-    [warning] = [record["message"] for record in fake_runc_launcher.records() if record["event"] == "warning"]
-    assert f"leaves out GPU 2 at {failed.bus_id}" in warning
+    warnings = [record["message"] for record in fake_runc_launcher.records() if record["event"] == "warning"]
+    assert sum(f"leaves out GPU 2 at {failed.bus_id}" in warning for warning in warnings) == 1
     leaks.assert_no_process_since(before)
 
 

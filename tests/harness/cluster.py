@@ -76,7 +76,7 @@ class Cluster(ControlPlane, Worker):
         if self.plugin:
             self.plugin.stop()
         # Simulated nodes share their UUIDs, so a remembered fault would strike the next test's GPU.
-        for pattern in ("gpu-runtime/gpu-faults.json", "cdi/k8s.device-plugin.*"):
+        for pattern in ("gpu-runtime-node/faults/*", "cdi/k8s.device-plugin.*"):
             for kept in self.machine.path("/run").glob(pattern):
                 kept.unlink()
         for kept in self.machine.path("/var/lib/kubelet/plugins").glob("gpu.nvidia.com/claims/*.json"):

@@ -62,6 +62,23 @@ def test_the_base_serves_pods_while_only_its_own_namespace_is_exempt(cluster, no
 
 
 @pytest.mark.private
+@pytest.mark.node("dgx-a100", gpu_count=2)
+def test_the_pod_shares_the_hosts_drains_and_faults(cluster, node, deploy):
+    cluster.configure({"data-dir": "/var/lib/gpu-runtime"})
+    cluster.machine.ctl("drain", "0")
+    deploy("base")
+    cluster.wait_for_allocatable({GPU: 1})
+
+    # The pod was given the drained GPU too, and so can offer it without a restart.
+    cluster.machine.ctl("undrain", "0")
+    cluster.wait_for_allocatable({GPU: 2})
+
+    node.inject_xid(1, 48)
+    cluster.wait_for_allocatable({GPU: 1})
+    assert cluster.machine.path(f"/run/gpu-runtime-node/faults/{node.gpus[1].uuid}.xid.json").exists()
+
+
+@pytest.mark.private
 @pytest.mark.node("h100-mig", gpu_count=2)
 def test_the_mig_overlay_follows_a_new_layout(cluster, node, deploy):
     plugin = deploy("mig")

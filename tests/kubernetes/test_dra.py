@@ -25,6 +25,7 @@ from tests.harness.probe import PERMITTED
 from tests.harness.waiting import wait_for
 from tests.kubernetes.packaged_ps import assert_same_without_grpc
 
+FAULTS = "run/gpu-runtime-node/faults"
 ENFORCE = {"kubernetes": {"allocation-policy": "enforce", "exempt-namespaces": [NAMESPACE]}}
 
 
@@ -289,6 +290,7 @@ def daemon_set(cluster, node, overlay, claims, plugin_image):
     (variable,) = (each for each in container["env"] if each["name"] == "HOST_DRIVER_ROOT")
     volumes["driver-root"]["hostPath"]["path"] = variable["value"] = str(node.driver_root)
     volumes["host-root"]["hostPath"]["path"] = str(node.root)
+    volumes["faults"]["hostPath"]["path"] = str(node.root / FAULTS)
     spec["hostNetwork"] = True  # so that its metrics are where `claims` reads them
 
     def events():
@@ -320,4 +322,6 @@ def test_the_daemon_set_serves_claims_and_follows_a_new_layout(node, claims, dae
     assert [(row["device"]["uuid"], row["allocated"]) for row in claims.holders([whole])] == [
         (node.gpus[0].uuid, True)
     ]
+    node.inject_xid(0, 48)
+    wait_for((node.root / FAULTS / f"{node.gpus[0].uuid}.xid.json").exists)
     assert daemon_set.container_status()["restartCount"] == 0

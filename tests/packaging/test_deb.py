@@ -179,7 +179,7 @@ def test_it_carries_nvidias_restrictions_over_and_yields_to_its_cdi_spec(machine
     assert report["file"] == CONFIG
     assert report["settings"]["requests.accept-env-when-unprivileged"]["value"] is False
     assert report["settings"]["keep-driver"]["value"] is True
-    assert machine.run("systemctl", "is-enabled", "gpu-runtime-cdi").stdout == "disabled\n"
+    assert machine.run("systemctl", "is-enabled", "gpu-runtime").stdout == "disabled\n"
 
 
 @clean

@@ -23,7 +23,7 @@ RELOAD = "sudo systemctl reload docker"
 CONFIG = "/etc/gpu-runtime/config.yaml"
 DAEMON_JSON = "/etc/docker/daemon.json"
 OUR_SPEC = "/var/run/cdi/gpu-runtime.yaml"
-OUR_UNIT = "gpu-runtime-cdi.service"
+OUR_UNIT = "gpu-runtime.service"
 
 # Who gives a container its GPU: we do, or the toolkit of that version does.
 US, TOOLKIT, NEWER_TOOLKIT, NOBODY = "gpu-runtime", "1.18.1", "1.20.0", None

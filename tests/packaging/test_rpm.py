@@ -19,7 +19,7 @@ GPU_0 = {"NVIDIA_VISIBLE_DEVICES": "0"}
 CONFIG = "/etc/gpu-runtime/config.yaml"
 DOCKER = "/etc/docker/daemon.json"
 DOCKER_BEFORE = '{"log-driver":   "local"}\n'
-UNIT = "gpu-runtime-cdi.service"
+UNIT = "gpu-runtime.service"
 PRIVATE = "/usr/lib/gpu-runtime"
 RPM = "rpm --dbpath /var/lib/rpm"
 

@@ -11,8 +11,9 @@ from tests.harness import runtimes
 from tests.harness.prerequisites import lacking
 from tests.harness.probe import PERMITTED
 
-UNIT = "gpu-runtime-cdi.service"
+UNIT = "gpu-runtime.service"
 SPEC = "/var/run/cdi/gpu-runtime.yaml"
+ASKS = ("is-enabled", "is-active")
 GPU_0 = {"NVIDIA_VISIBLE_DEVICES": "0"}
 
 every_cgroup = pytest.mark.parametrize("cgroup", ["v1", "v2"], indirect=True)
@@ -125,3 +126,22 @@ def test_the_service_runs_from_installation_to_removal(machine, deb):
     machine.sh("dpkg --remove gpu-runtime")
     assert machine.run("systemctl", "is-active", UNIT).stdout.strip() == "inactive"
     assert not machine.exists(SPEC)
+
+
+def test_an_upgrade_moves_an_enabled_old_unit_over_unless_it_was_changed(machine, deb):
+    old = "gpu-runtime-cdi.service"
+
+    def states():
+        return [machine.run("systemctl", ask, unit).stdout.strip() for unit in (UNIT, old) for ask in ASKS]
+
+    # As release 0.1 leaves a host, with an operator's drop-in.
+    machine.sh(f"systemctl disable --now {UNIT}; rm -r /var/lib/systemd/deb-systemd-helper-enabled/{UNIT}*")
+    machine.sh(f"systemctl enable --now {old}; mkdir /etc/systemd/system/{old}.d; dpkg -i {deb}")
+    assert states() == ["disabled", "inactive", "enabled", "active"]
+
+    machine.sh(f"rmdir /etc/systemd/system/{old}.d; dpkg -i {deb}")
+    assert states() == ["enabled", "active", "disabled", "inactive"]
+    machine.wait_for(f"journalctl -u {UNIT} | grep 'record written'")
+
+    machine.sh("dpkg --purge gpu-runtime")
+    assert machine.sh("find /etc/systemd -name 'gpu-runtime*'") == ""

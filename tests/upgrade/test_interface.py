@@ -276,7 +276,7 @@ def test_the_device_plugins_metrics_and_log_fields(host):
             eventually(lambda: bool(kubelet.unhealthy()))
             yield from metrics_of(plugin)
             yield from log_fields_of(plugin, ("listening", "registered", "allocated", "unhealthy"))
-        (host.state_dir / "gpu-faults.json").unlink()
+        (host.state_dir / "gpu-faults.json").unlink(missing_ok=True)
 
     known = ("gpu_device_plugin_xids_total has the label xid", "unhealthy: .device")
     assert_nothing_goes(host, facts, among_them=known)

@@ -178,7 +178,7 @@ def test_a_stored_fault_still_holds(host):
         assert kubelet.unhealthy() == failed
 
     # The simulated GPU itself works, so it was the file that told the plugin.
-    (host.state_dir / "gpu-faults.json").unlink()
+    host.ctl("undrain", SECOND_GPU)
     with host.device_plugin() as (_, kubelet):
         assert kubelet.unhealthy() == set()
 

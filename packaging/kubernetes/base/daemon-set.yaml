@@ -74,6 +74,11 @@ spec:
               readOnly: true
             - name: state
               mountPath: /run/gpu-runtime
+            - name: faults
+              mountPath: /run/gpu-runtime-node/faults
+            - name: drains
+              mountPath: /var/lib/gpu-runtime/drains
+              readOnly: true
             - name: config
               mountPath: /etc/gpu-device-plugin
               readOnly: true
@@ -89,8 +94,17 @@ spec:
           hostPath:
             path: /var/lib/kubelet/plugins/gpu.nvidia.com
             type: DirectoryOrCreate
-        # A GPU's fatal fault must outlast the pod, but not a reboot. This is not the runtime's own directory,
-        # whose caches hold the host's paths.
+        # The host's one store of faults. This mount also has the runtime give the pod failed and drained GPUs.
+        - name: faults
+          hostPath:
+            path: /run/gpu-runtime-node/faults
+            type: DirectoryOrCreate
+        # If the host has another data-dir, change this path, and not the mountPath.
+        - name: drains
+          hostPath:
+            path: /var/lib/gpu-runtime/drains
+            type: DirectoryOrCreate
+        # For caches. This is not the runtime's own directory, whose caches hold the host's paths.
         - name: state
           hostPath:
             path: /run/gpu-device-plugin

@@ -109,6 +109,11 @@ spec:
               mountPath: /var/run/cdi
             - name: state
               mountPath: /run/gpu-runtime
+            - name: faults
+              mountPath: /host/run/gpu-runtime-node/faults
+            - name: drains
+              mountPath: /var/lib/gpu-runtime/drains
+              readOnly: true
             - name: config
               mountPath: /etc/gpu-runtime
               readOnly: true
@@ -138,6 +143,16 @@ spec:
         - name: specs
           hostPath:
             path: /var/run/cdi
+            type: DirectoryOrCreate
+        # The host's one store of faults. This mount also has the runtime give the pod failed and drained GPUs.
+        - name: faults
+          hostPath:
+            path: /run/gpu-runtime-node/faults
+            type: DirectoryOrCreate
+        # If the host has another data-dir, change this path, and not the mountPath.
+        - name: drains
+          hostPath:
+            path: /var/lib/gpu-runtime/drains
             type: DirectoryOrCreate
         # For caches. This is not the runtime's own directory, whose caches hold the host's paths.
         - name: state

@@ -60,7 +60,7 @@ def _judge(path: str, registry: Registry, node: Node | None) -> Verdict:
     if stale := find_stale(spec, node):
         cure = "Have its maker write it again, or remove it."
         if command := _rewrite_command(path, kind):
-            cure = f"Run `{command}`, or let `cdi watch` keep it true."
+            cure = f"Run `{command}`, or let `gpu-runtime-ctl serve` keep it true."
         return Verdict(path, kind, "stale", tuple(stale), cure, command)
     return Verdict(path, kind, "ok")
 

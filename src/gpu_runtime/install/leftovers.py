@@ -10,7 +10,7 @@ import errno
 import os
 from functools import partial
 
-from gpu_runtime.cdi.publish import DEFAULT_OUTPUT
+from gpu_runtime.cdi.publish import DEFAULT_OUTPUT, service_output
 from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.install.changeset import Changeset, Cleanup
@@ -19,8 +19,8 @@ from gpu_runtime.install.transaction import File, Step, content_of
 from gpu_runtime.linux.processes import list_processes
 from gpu_runtime.node.driver import snapshot
 
-CDI_UNIT = "gpu-runtime-cdi.service"
-UNITS = (CDI_UNIT, "gpu-device-plugin.service")
+NODE_UNITS = ("gpu-runtime.service", "gpu-runtime-cdi.service")
+UNITS = (*NODE_UNITS, "gpu-device-plugin.service")
 # The package's scripts read this, so that an upgrade does not undo `uninstall`.
 _UNINSTALLED = "/var/lib/gpu-runtime/uninstalled"
 
@@ -34,11 +34,13 @@ def stop_services(changeset: Changeset, units: tuple[str, ...], *, for_good: boo
             )
         if _systemctl_says("show", "--value", "--property=ActiveState", unit).startswith(("activ", "reload")):
             changeset.cleanups.append(Cleanup("stop", unit, "service", partial(_systemctl, "stop", unit)))
-    by_unit = _systemctl_says("show", "--value", "--property=MainPID", CDI_UNIT)
+    by_units = {_systemctl_says("show", "--value", "--property=MainPID", unit) for unit in NODE_UNITS}
     changeset.warnings += [
-        f"process {process.pid} runs `cdi watch`, and will write its spec again. Stop it."
+        f"process {process.pid} runs `{command}`, and will write its spec again. Stop it."
         for process in list_processes()
-        if "gpu-runtime-ctl cdi watch" in " ".join(process.arguments()[:6]) and str(process.pid) != by_unit
+        for command in ("serve", "cdi watch")
+        if f"gpu-runtime-ctl {command}" in " ".join(process.arguments()[:6])
+        and str(process.pid) not in by_units
     ]
 
 
@@ -66,11 +68,18 @@ def hooks_by_spec(directories: tuple[str, ...]) -> dict[str, set[str]]:
     }
 
 
-def remove_spec(changeset: Changeset) -> None:
-    """Plans to remove the service's spec, if the file of that name does call our hook."""
-    spec = load_registry((os.path.dirname(DEFAULT_OUTPUT),)).specs.get(DEFAULT_OUTPUT, {})
+def remove_specs(changeset: Changeset, settings: Settings) -> None:
+    """Plans to remove the spec of `cdi watch`, and that of `serve` if the settings put it elsewhere."""
+    _remove_spec(changeset, DEFAULT_OUTPUT)
+    if (path := service_output(settings)) and os.path.realpath(path) != os.path.realpath(DEFAULT_OUTPUT):
+        _remove_spec(changeset, path)
+
+
+def _remove_spec(changeset: Changeset, path: str) -> None:
+    """Plans to remove a spec, if the file of that name does call our hook."""
+    spec = load_registry((os.path.dirname(path),)).specs.get(path, {})
     if any("cdi-1" in hook.get("args", ()) for hook in spec.get("containerEdits", {}).get("hooks", ())):
-        changeset.cleanups.append(Cleanup("remove", DEFAULT_OUTPUT, "spec", partial(_unlink, DEFAULT_OUTPUT)))
+        changeset.cleanups.append(Cleanup("remove", path, "spec", partial(_unlink, path)))
         changeset.warnings.append(
             f"a container that names a {spec['kind']} device starts again only once another CDI spec defines it."
         )

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from structlog.testing import capture_logs
 
-from gpu_runtime.node.health.faults import FaultFile, FaultStore
+from gpu_runtime.node.health.faults import FaultStore
 from gpu_runtime.node.health.monitor import Monitor, Targets
 from gpu_runtime.node.health.policy import Policy
 from gpu_runtime.node.model import Gpu
@@ -107,10 +107,10 @@ def test_no_gpu_is_added_to_an_event_set_that_is_being_waited_on(nvml):
     assert [message["gpu"] for message in messages if "mig" in message] == ["a", "b"]
 
 
-def test_a_gpu_whose_xids_cannot_be_watched_costs_one_warning_and_stays_in_service(nvml, tmp_path):
+def test_a_gpu_whose_xids_cannot_be_watched_costs_one_warning_and_stays_in_service(nvml, settings):
     nvml(also=EVENTS)
     policy = Policy(quiet_period=600, poll_interval=0.05)
-    faults = FaultStore(policy, FaultFile([str(tmp_path)], "/"), lambda: None)
+    faults = FaultStore(policy, settings, lambda: None)
     monitor = Monitor(policy, faults, lambda: None)
     uuids = ["no-events-error3", "no-events-error4", "a"]
     gpus = tuple(Gpu(index, index, uuid, "", "") for index, uuid in enumerate(uuids))

@@ -12,6 +12,7 @@ import typer
 from gpu_runtime.cli.ctl.changes import DryRun, EngineConfig, Engines, engine_files, finish
 from gpu_runtime.cli.ctl.output import JsonFlag
 from gpu_runtime.config.load import find_config, settings_or_defaults
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.install import leftovers
 from gpu_runtime.install.changeset import Changeset
 from gpu_runtime.install.packages import PACKAGED_BIN_DIR
@@ -49,7 +50,7 @@ def uninstall(
     if not engine:
         # The services belong to the system's installation, and not to a private one.
         if os.geteuid() == 0 and os.path.realpath(directory or default_bin_dir()) in SYSTEM_PATH:
-            _leave_system(changeset, package_removal)
+            _leave_system(changeset, settings, package_removal)
         leftovers.free_driver(changeset, settings)
     _warn_of_specs(changeset, hooks)
     if_nothing = "Nothing to undo. If install had --bin-dir or --engine-config, give them here."
@@ -58,11 +59,11 @@ def uninstall(
     finish(changeset, dry_run, as_json, if_nothing)
 
 
-def _leave_system(changeset: Changeset, package_removal: bool) -> None:
+def _leave_system(changeset: Changeset, settings: Settings, package_removal: bool) -> None:
     """Stops the services and removes their spec. A package leaves its unit enabled, for when it is back."""
-    units = (leftovers.CDI_UNIT,) if package_removal else leftovers.UNITS
+    units = leftovers.NODE_UNITS if package_removal else leftovers.UNITS
     leftovers.stop_services(changeset, units, for_good=not package_removal)
-    leftovers.remove_spec(changeset)
+    leftovers.remove_specs(changeset, settings)
     if system_bin_dir() == PACKAGED_BIN_DIR and not package_removal:
         leftovers.note_uninstalled(changeset)
 

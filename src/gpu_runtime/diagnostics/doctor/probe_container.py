@@ -28,7 +28,7 @@ def check_probe(host: Host) -> Iterator[Finding]:
     if not identity.is_real_root():
         yield skipped("probe.unseen", "only root can start the probe container", "Run doctor as root.")
         return
-    usable = [found for found in accelerators_of(host.gpus) if found.is_usable and not found.gpu.fault]
+    usable = [found for found in accelerators_of(host.gpus) if found.is_usable and not found.outage]
     if not usable:
         yield skipped("probe.skipped", "no GPU is fit to be granted")
         return

@@ -82,7 +82,7 @@ class Bench:
     @property
     def chosen(self) -> Accelerator:
         """The device to test. It is the last, because a mistaken index or minor is most often 0."""
-        usable = [one for one in accelerators_of(self.node.gpus) if one.is_usable and not one.gpu.fault]
+        usable = [one for one in accelerators_of(self.node.gpus) if one.is_usable and not one.outage]
         if not usable:
             raise Failed(
                 "every GPU has failed, or has MIG on and no MIG device", "Run `gpu-runtime-ctl doctor`."
