@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19gpu_runtime/rpc/cri.proto\x12\nruntime.v1\" \n\rStatusRequest\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"q\n\x0eStatusResponse\x12\x32\n\x04info\x18\x02 \x03(\x0b\x32$.runtime.v1.StatusResponse.InfoEntry\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19gpu_runtime/rpc/cri.proto\x12\nruntime.v1\" \n\rStatusRequest\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"q\n\x0eStatusResponse\x12\x32\n\x04info\x18\x02 \x03(\x0b\x32$.runtime.v1.StatusResponse.InfoEntry\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"]\n\x14RunPodSandboxRequest\x12,\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x1c.runtime.v1.PodSandboxConfig\x12\x17\n\x0fruntime_handler\x18\x02 \x01(\t\"/\n\x15RunPodSandboxResponse\x12\x16\n\x0epod_sandbox_id\x18\x01 \x01(\t\"\x8d\x01\n\x10PodSandboxConfig\x12\x30\n\x08metadata\x18\x01 \x01(\x0b\x32\x1e.runtime.v1.PodSandboxMetadata\x12\x15\n\rlog_directory\x18\x03 \x01(\t\x12\x30\n\x05linux\x18\x08 \x01(\x0b\x32!.runtime.v1.LinuxPodSandboxConfig\"B\n\x12PodSandboxMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\"q\n\x15LinuxPodSandboxConfig\x12\x15\n\rcgroup_parent\x18\x01 \x01(\t\x12\x41\n\x10security_context\x18\x02 \x01(\x0b\x32\'.runtime.v1.LinuxSandboxSecurityContext\"U\n\x1bLinuxSandboxSecurityContext\x12\x36\n\x11namespace_options\x18\x01 \x01(\x0b\x32\x1b.runtime.v1.NamespaceOption\"=\n\x0fNamespaceOption\x12*\n\x07network\x18\x01 \x01(\x0e\x32\x19.runtime.v1.NamespaceMode\"1\n\x17RemovePodSandboxRequest\x12\x16\n\x0epod_sandbox_id\x18\x01 \x01(\t\"\x1a\n\x18RemovePodSandboxResponse*\"\n\rNamespaceMode\x12\x07\n\x03POD\x10\x00\x12\x08\n\x04NODE\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,10 +23,30 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_STATUSRESPONSE_INFOENTRY']._options = None
   _globals['_STATUSRESPONSE_INFOENTRY']._serialized_options = b'8\001'
+  _globals['_NAMESPACEMODE']._serialized_start=890
+  _globals['_NAMESPACEMODE']._serialized_end=924
   _globals['_STATUSREQUEST']._serialized_start=41
   _globals['_STATUSREQUEST']._serialized_end=73
   _globals['_STATUSRESPONSE']._serialized_start=75
   _globals['_STATUSRESPONSE']._serialized_end=188
   _globals['_STATUSRESPONSE_INFOENTRY']._serialized_start=145
   _globals['_STATUSRESPONSE_INFOENTRY']._serialized_end=188
+  _globals['_RUNPODSANDBOXREQUEST']._serialized_start=190
+  _globals['_RUNPODSANDBOXREQUEST']._serialized_end=283
+  _globals['_RUNPODSANDBOXRESPONSE']._serialized_start=285
+  _globals['_RUNPODSANDBOXRESPONSE']._serialized_end=332
+  _globals['_PODSANDBOXCONFIG']._serialized_start=335
+  _globals['_PODSANDBOXCONFIG']._serialized_end=476
+  _globals['_PODSANDBOXMETADATA']._serialized_start=478
+  _globals['_PODSANDBOXMETADATA']._serialized_end=544
+  _globals['_LINUXPODSANDBOXCONFIG']._serialized_start=546
+  _globals['_LINUXPODSANDBOXCONFIG']._serialized_end=659
+  _globals['_LINUXSANDBOXSECURITYCONTEXT']._serialized_start=661
+  _globals['_LINUXSANDBOXSECURITYCONTEXT']._serialized_end=746
+  _globals['_NAMESPACEOPTION']._serialized_start=748
+  _globals['_NAMESPACEOPTION']._serialized_end=809
+  _globals['_REMOVEPODSANDBOXREQUEST']._serialized_start=811
+  _globals['_REMOVEPODSANDBOXREQUEST']._serialized_end=860
+  _globals['_REMOVEPODSANDBOXRESPONSE']._serialized_start=862
+  _globals['_REMOVEPODSANDBOXRESPONSE']._serialized_end=888
 # @@protoc_insertion_point(module_scope)

@@ -96,6 +96,22 @@ CASES = [
     ),
     (cri.StatusRequest(verbose=True), "0801"),
     (cri.StatusResponse(info={"k": "v"}), "1206 0a016b 120176"),
+    (
+        cri.RunPodSandboxRequest(
+            config={
+                "metadata": {"name": "n", "uid": "u", "namespace": "s"},
+                "log_directory": "l",
+                "linux": {
+                    "cgroup_parent": "c",
+                    "security_context": {"namespace_options": {"network": "NODE"}},
+                },
+            },
+            runtime_handler="h",
+        ),
+        "0a19 0a09 0a016e 120175 1a0173 1a016c 4209 0a0163 1204 0a02 0802 120168",
+    ),
+    (cri.RunPodSandboxResponse(pod_sandbox_id="i"), "0a0169"),
+    (cri.RemovePodSandboxRequest(pod_sandbox_id="i"), "0a0169"),
 ]
 
 

@@ -91,8 +91,13 @@ def install(
             )
     finish(changeset, dry_run, as_json, "Nothing to change: it is installed already.")
     if not dry_run:
-        write_archive()
-        _keep_driver(settings)
+        prepare_for_starts(settings)
+
+
+def prepare_for_starts(settings: Settings) -> None:
+    """Does what follows an installation, and cannot fail it."""
+    write_archive()
+    _keep_driver(settings)
 
 
 def _keep_driver(settings: Settings) -> None:

@@ -174,7 +174,7 @@ def _with_answer(engine: RunningEngine) -> RunningEngine:
     try:
         if engine.name == "docker":
             return engine._replace(loaded=engine_api.ask_docker(_docker_socket(process, data)))
-        return engine._replace(loaded=engine_api.ask_containerd(_containerd_socket(process, data)))
+        return engine._replace(loaded=engine_api.ask_containerd(containerd_socket(process, data)))
     except (OSError, ValueError, engine_api.CriNotServed) as error:
         return engine._replace(unasked=error)
 
@@ -199,7 +199,8 @@ def _docker_socket(process: Process, data: keypath.Table) -> str:
     raise ValueError("it listens on no local socket")
 
 
-def _containerd_socket(process: Process, data: keypath.Table) -> str:
+def containerd_socket(process: Process, data: keypath.Table) -> str:
+    """Gives the path of the socket, from the daemon's command line or the merged `data` of its files."""
     if process.uid():
         raise ValueError("its socket is in a namespace of its own")
     named = _path_flag(process, "--address", "-address", "-a") or keypath.get(data, ("grpc", "address"))

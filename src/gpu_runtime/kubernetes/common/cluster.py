@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import httpx2
 from lightkube import ApiError, Client, ConfigError, KubeConfig
 from lightkube.generic_resource import create_global_resource, create_namespaced_resource
-from lightkube.types import PatchType
+from lightkube.types import CascadeType, PatchType
 
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.base.failure import as_refusal
@@ -24,6 +24,7 @@ Object = dict[str, Any]
 _Slice: Any = create_global_resource("resource.k8s.io", "v1", "ResourceSlice", "resourceslices")
 _Claim: Any = create_namespaced_resource("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims")
 _Node: Any = create_global_resource("", "v1", "Node", "nodes")
+_DaemonSet: Any = create_namespaced_resource("apps", "v1", "DaemonSet", "daemonsets")
 _Event: Any = create_namespaced_resource("", "v1", "Event", "events")
 
 _WATCH_SECONDS, _STEADY_WATCH_SECONDS = 300, 60
@@ -117,9 +118,16 @@ class Cluster:
         with _asking(f"get the ResourceClaim {namespace}/{name}"):
             return dict(self._client.get(_Claim, name, namespace=namespace))
 
-    def node_uid(self) -> str:
+    def node(self) -> Object:
         with _asking(f"get the node {self.node_name}"):
-            return str(self._client.get(_Node, self.node_name)["metadata"]["uid"])
+            return dict(self._client.get(_Node, self.node_name))
+
+    def node_uid(self) -> str:
+        return str(self.node()["metadata"]["uid"])
+
+    def all_nodes(self) -> list[Object]:
+        with _asking("list the nodes"):
+            return [dict(document) for document in self._client.list(_Node, chunk_size=200)]
 
     def node_changes(self) -> Iterator[Object]:
         """Yields the Node as it is, and again at each change."""
@@ -141,10 +149,20 @@ class Cluster:
                 if kind != "DELETED":
                     yield dict(document)
 
-    def patch_node(self, patch: Object) -> Object:
-        """Applies a JSON merge patch to the Node, and gives it as it was stored."""
-        with _asking(f"patch the node {self.node_name}"):
-            return dict(self._client.patch(_Node, self.node_name, patch, patch_type=PatchType.MERGE))
+    def patch_node(self, patch: Object, name: str = "") -> Object:
+        """Applies a JSON merge patch to the Node, or to the one named, and gives it as it was stored."""
+        name = name or self.node_name
+        with _asking(f"patch the node {name}"):
+            return dict(self._client.patch(_Node, name, patch, patch_type=PatchType.MERGE))
+
+    def daemon_set(self, namespace: str, name: str) -> Object:
+        with _asking(f"get the DaemonSet {namespace}/{name}"):
+            return dict(self._client.get(_DaemonSet, name, namespace=namespace))
+
+    def delete_daemon_set(self, namespace: str, name: str) -> None:
+        """Deletes it in the foreground: it stays, marked as deleted, until its pods have ended."""
+        with _asking(f"delete the DaemonSet {namespace}/{name}"):
+            self._client.delete(_DaemonSet, name, namespace=namespace, cascade=CascadeType.FOREGROUND)
 
     def patch_condition(self, condition: Object) -> None:
         """Merges one condition into the Node's, by its type. The others are not touched."""
