@@ -2,17 +2,29 @@
 
 import fcntl
 import os
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from gpu_runtime.simulator import device_nodes, kernel_log, mig, modules, nvml_state, procfs, sysfs, versions
+from gpu_runtime.simulator import (
+    device_nodes,
+    files,
+    kernel_log,
+    mig,
+    modules,
+    nvml_state,
+    procfs,
+    sysfs,
+    versions,
+)
 from gpu_runtime.simulator.errors import SimulatorError, check_choice
+from gpu_runtime.simulator.nvml_state import load_state
 from gpu_runtime.simulator.package import Package
 from gpu_runtime.simulator.profiles import PROFILES
-from gpu_runtime.simulator.state import PRIVATE_DIR, Fabric, Fault, Gpu, OptionalQuery, State, load_state
+from gpu_runtime.simulator.state import PRIVATE_DIR, Fabric, Fault, Gpu, OptionalQuery, State
 
 CONFIG_FILE = "config.yaml"
 
@@ -77,15 +89,50 @@ class SimulatedNode:
         """Replaces a GPU's MIG devices. An empty list leaves MIG on with no devices; None turns it off."""
         with self._changing() as state:
             old = _find_gpu(state, gpu_index)
-            if not PROFILES[state.profile].model_at(old.index).multiprocessors_per_mig_slice:
+            if not (known := PROFILES[state.profile].model_at(old.index).mig_profiles):
                 raise SimulatorError(f"the {old.name} has no MIG. Use the profile h100-mig or dgx-a100.")
             state.mig_generation += 1
-            new = state.gpus[gpu_index] = mig.partition(old, profiles, state.mig_generation)
+            new = state.gpus[gpu_index] = mig.partition(old, known, profiles, state.mig_generation)
             if state.driver_loaded:
                 procfs.write_mig_capabilities(self.root, new)
                 device_nodes.remove_nodes(state, device_nodes.mig_nodes(old))
                 if create_nodes:
                     device_nodes.create_nodes(state, device_nodes.mig_nodes(new))
+
+    def set_busy(self, gpu_index: int, pid: int | None, mig_index: int | None = None) -> None:
+        """Has NVML say that this process computes on a GPU, or on one of its MIG devices. None ends that."""
+        if not 0 <= (pid or 0) < 2**32:
+            raise SimulatorError(f"{pid} is not a process id.")
+        with self._changing() as state:
+            gpu = _find_gpu(state, gpu_index)
+            devices = list(gpu.mig_devices)
+            if mig_index is None:
+                state.gpus[gpu_index] = replace(gpu, pid=pid or 0)
+            elif 0 <= mig_index < len(devices):
+                devices[mig_index] = replace(devices[mig_index], pid=pid or 0)
+                state.gpus[gpu_index] = replace(gpu, mig_devices=tuple(devices))
+            else:
+                raise SimulatorError(f"GPU {gpu_index} has no MIG device {mig_index}: it has {len(devices)}.")
+
+    def set_mig_delay(self, seconds: float) -> None:
+        """Makes each of NVML's changes to a MIG mode or an instance slow."""
+        if not 0 <= seconds <= 3600:
+            raise SimulatorError(f"cannot delay by {seconds} seconds. Give a time from 0 to 3600.")
+        with self._changing() as state:
+            state.gpus = [replace(gpu, seconds_per_change=seconds) for gpu in state.gpus]
+
+    def reboot(self) -> None:
+        """Gives the node a new boot id, and no MIG instances. Only an Ampere keeps its mode, or gets a pending one."""
+        self.load_driver(None)
+        with self._changing() as state:
+            files.write_file(self.root / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+            for gpu in state.gpus:
+                is_ampere = PROFILES[state.profile].model_at(gpu.index).architecture == "Ampere"
+                after = replace(gpu, fault=None, recovery_action=0, pid=0)
+                state.gpus[gpu.index] = mig.partition(
+                    after, {}, [] if is_ampere and gpu.mig_pending else None, 0
+                )
+        self.load_driver(self.driver_version)
 
     def set_fault(self, gpu_index: int | None, fault: Fault | None) -> None:
         """Makes NVML's calls on one GPU, or with None nvmlInit itself, fail. Clearing a hang ends it.
@@ -119,12 +166,18 @@ class SimulatedNode:
                 state.xids.append([new.index, kernel_log.RECOVERY_ACTION_CHANGED, *ids])
 
     def reset_gpu(self, gpu_index: int) -> None:
-        """Does as `nvidia-smi -r`: ends the GPU's fault, and any verdict but a reboot. It logs nothing."""
+        """Does as `nvidia-smi -r`: ends the GPU's fault, and any verdict but a reboot. It logs nothing.
+
+        A pending MIG mode takes effect.
+        """
         with self._changing() as state:
             gpu = _find_gpu(state, gpu_index)
             needs_reboot = _RECOVERY_ACTIONS[gpu.recovery_action] == "reboot"
             state.gpus[gpu_index] = replace(
-                gpu, fault=None, recovery_action=gpu.recovery_action * needs_reboot
+                gpu,
+                fault=None,
+                recovery_action=gpu.recovery_action * needs_reboot,
+                mig_enabled=gpu.mig_pending,
             )
 
     def set_fabric(self, gpu_index: int, fabric: Fabric | None) -> None:

@@ -3,23 +3,23 @@
 import fcntl
 import os
 import struct
+from pathlib import Path
 
-from gpu_runtime.simulator.mig import MIG_PROFILES, MigProfile
+from gpu_runtime.simulator import mig_state
 from gpu_runtime.simulator.profiles import MAX_GPUS, PROFILES, Model
-from gpu_runtime.simulator.state import PRIVATE_DIR, Gpu, MigDevice, State
+from gpu_runtime.simulator.state import PRIVATE_DIR, Gpu, State, load_saved_state
 
 NVML_STATE_FILE = f"{PRIVATE_DIR}/nvml-state"
 # Grows by a byte at each nvmlInit. Apart from the state, so that the firmware's mtime stays put.
 INIT_COUNT_FILE = f"{PRIVATE_DIR}/nvml-inits"
 NO_INSTANCE = 0xFFFFFFFF
 
-_MAX_MIG_DEVICES, _MAX_MIG_PROFILES, _MAX_NVLINKS, _MAX_XIDS = 7, 16, 18, 1024
+_MAX_NVLINKS, _MAX_XIDS = 18, 1024
+_MAGIC = b"SIMNVML2"
 _HEADER = struct.Struct("<8s32s5I")
-_MIG_PROFILE = struct.Struct("<24s7I")
-_MIG_DEVICE = struct.Struct("<48s6I")
-_GPU = struct.Struct(f"<48s64s15I{_MAX_NVLINKS}I4I")
+_GPU = struct.Struct(f"<48s64s13I{_MAX_NVLINKS}I4I")
 _XID = struct.Struct("<4I")
-_GPU_RECORD_SIZE = _GPU.size + _MAX_MIG_DEVICES * _MIG_DEVICE.size
+_GPU_RECORD_SIZE = _GPU.size + mig_state.RECORD_SIZE
 
 _FAULTS = {None: 0, "lost": 1, "hang": 2, "crash": 3, "unlisted": 4}
 # NVML_GPU_FABRIC_STATE_*, and a status. The pairs are those of subdeviceCtrlCmdGetGpuFabricProbeInfo in the driver.
@@ -44,41 +44,40 @@ def publish(state: State) -> None:
         file.write(content)
 
 
+def load_state(root: Path) -> State:
+    """Reads a node's state, with the MIG modes and instances as NVML has left them."""
+    state = load_saved_state(root)
+    with (root / NVML_STATE_FILE).open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        content = file.read()
+    # A node that an earlier release built has another format, and an NVML that changes nothing.
+    if content.startswith(_MAGIC):
+        first = _HEADER.size + mig_state.PROFILES_SIZE + _GPU.size
+        profiles = PROFILES[state.profile].model.mig_profiles
+        for index, gpu in enumerate(state.gpus):
+            state.gpus[index] = mig_state.decode(gpu, profiles, content, first + index * _GPU_RECORD_SIZE)
+    return state
+
+
 def _encode(state: State) -> bytes:
     machine = PROFILES[state.profile]
     header = _HEADER.pack(
-        b"SIMNVML1",
+        _MAGIC,
         state.driver_version.encode() if state.driver_loaded else b"",
         _FAULTS[state.init_fault],
         round(state.seconds_per_gpu * 1000),
         len(state.gpus),
-        len(MIG_PROFILES),
+        len(machine.model.mig_profiles),
         len(state.xids),
-    )
-    profiles = b"".join(
-        _encode_profile(name, profile, machine.model) for name, profile in MIG_PROFILES.items()
     )
     gpus = b"".join(_encode_gpu(gpu, machine.model_at(gpu.index)) for gpu in state.gpus)
     ring = {number % _MAX_XIDS: xid for number, xid in enumerate(state.xids)}
     return (
         header
-        + profiles.ljust(_MAX_MIG_PROFILES * _MIG_PROFILE.size, b"\0")
+        + mig_state.encode_profiles(machine.model.mig_profiles)
         + gpus.ljust(MAX_GPUS * _GPU_RECORD_SIZE, b"\0")
         + b"".join(_XID.pack(*xid) for xid in ring.values()).ljust(_MAX_XIDS * _XID.size, b"\0")
         + b"".join(struct.pack("<I", gpu.recovery_action) for gpu in state.gpus).ljust(4 * MAX_GPUS, b"\0")
-    )
-
-
-def _encode_profile(name: str, profile: MigProfile, model: Model) -> bytes:
-    return _MIG_PROFILE.pack(
-        name.encode(),
-        profile.nvml_constant,
-        profile.id,
-        profile.compute_slices,
-        profile.memory_slices,
-        profile.memory_mib,
-        profile.compute_slices * model.multiprocessors_per_mig_slice,
-        sum(1 << start for start in profile.instance_ids),
     )
 
 
@@ -96,9 +95,7 @@ def _encode_gpu(gpu: Gpu, model: Model) -> bytes:
         _ARCHITECTURES[model.architecture],
         *model.compute_capability,
         model.memory_mib,
-        model.multiprocessors_per_mig_slice > 0,
-        gpu.mig_enabled,
-        len(gpu.mig_devices),
+        bool(model.mig_profiles),
         len(gpu.nvlink_peers),
         *gpu.nvlink_peers,
         *[0] * (_MAX_NVLINKS - len(gpu.nvlink_peers)),
@@ -106,15 +103,4 @@ def _encode_gpu(gpu: Gpu, model: Model) -> bytes:
         "memory" in gpu.unsupported,
         "events" in gpu.unsupported,
     )
-    return (fixed + b"".join(map(_encode_mig_device, gpu.mig_devices))).ljust(_GPU_RECORD_SIZE, b"\0")
-
-
-def _encode_mig_device(device: MigDevice) -> bytes:
-    return _MIG_DEVICE.pack(
-        device.uuid.encode(),
-        list(MIG_PROFILES).index(device.profile),
-        device.gpu_instance,
-        device.compute_instance,
-        device.first_memory_slice,
-        *device.cap_minors,
-    )
+    return fixed + mig_state.encode(gpu, model.mig_profiles)

@@ -62,11 +62,11 @@ def write_mig_capabilities(root: Path, gpu: Gpu) -> None:
     directory = root / _DRIVER / f"capabilities/gpu{gpu.minor}/mig"
     files.remove(directory)
     files.make_directory(directory)
+    minors = {f"gi{instance.id}": mig.cap_minor(gpu.minor, instance.id) for instance in gpu.gpu_instances}
     for device in gpu.mig_devices:
-        gpu_instance = directory / f"gi{device.gpu_instance}"
-        instances = (gpu_instance, gpu_instance / f"ci{device.compute_instance}")
-        for instance, minor in zip(instances, device.cap_minors, strict=True):
-            files.write_file(instance / "access", _capability(minor, INSTANCE_CAPABILITY_MODE))
+        minors[f"gi{device.gpu_instance}/ci{device.compute_instance}"] = device.cap_minors[1]
+    for instance, minor in minors.items():
+        files.write_file(directory / instance / "access", _capability(minor, INSTANCE_CAPABILITY_MODE))
 
 
 def _version(state: State) -> str:

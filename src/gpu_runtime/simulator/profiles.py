@@ -3,7 +3,7 @@
 import uuid
 from typing import NamedTuple
 
-from gpu_runtime.simulator.mig import partition
+from gpu_runtime.simulator import mig
 from gpu_runtime.simulator.state import Gpu
 
 MAX_GPUS = 64
@@ -19,7 +19,7 @@ class Model(NamedTuple):
     memory_mib: int
     pci_device: int
     pci_class: int
-    multiprocessors_per_mig_slice: int = 0  # 0 for a GPU without MIG.
+    mig_profiles: mig.MigProfiles = {}  # noqa: RUF012 - empty for a GPU without MIG, and never changed
 
 
 class Slot(NamedTuple):
@@ -51,7 +51,10 @@ _CUBE_MESH = {
 }
 
 _RTX_3050 = Model("NVIDIA GeForce RTX 3050", "GeForce", "Ampere", (8, 6), 8192, 0x2507, 0x030000)
-_A100 = Model("NVIDIA A100-SXM4-80GB", "Nvidia", "Ampere", (8, 0), 81920, 0x20B2, 0x030200, 14)
+_A100 = Model("NVIDIA A100-SXM4-80GB", "Nvidia", "Ampere", (8, 0), 81920, 0x20B2, 0x030200, mig.A100_80GB)
+_A100_40GB = Model(
+    "NVIDIA A100-SXM4-40GB", "Nvidia", "Ampere", (8, 0), 40960, 0x20B0, 0x030200, mig.A100_40GB
+)
 
 PROFILES = {
     "rtx3050": Profile(
@@ -71,13 +74,19 @@ PROFILES = {
     ),
     "h100-mig": Profile(
         "Four H100s, of which two are split by MIG",
-        Model("NVIDIA H100 80GB HBM3", "Nvidia", "Hopper", (9, 0), 81559, 0x2330, 0x030200, 16),
+        Model("NVIDIA H100 80GB HBM3", "Nvidia", "Hopper", (9, 0), 81559, 0x2330, 0x030200, mig.H100_80GB),
         (
             Slot(0x1B, 0),
             Slot(0x43, 0, ("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb")),
             Slot(0x9D, 1),
             Slot(0xC3, 1, ("3g.40gb", "1g.20gb+gfx")),
         ),
+        {},
+    ),
+    "a100-40gb": Profile(
+        "One A100 of 40 GB, in MIG mode with no instances",
+        _A100_40GB,
+        (Slot(0x07, 0, ()),),
         {},
     ),
     "mixed": Profile(
@@ -111,7 +120,7 @@ def make_gpus(profile_name: str, count: int | None) -> list[Gpu]:
             pci_switch=index // 2,
             nvlink_peers=_nvlink_peers(profile, index, count),
         )
-        gpus.append(partition(gpu, slot.mig, generation=0))
+        gpus.append(mig.partition(gpu, profile.model.mig_profiles, slot.mig, generation=0))
     return gpus
 
 

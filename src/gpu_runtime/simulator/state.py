@@ -14,12 +14,21 @@ STATE_FILE = f"{PRIVATE_DIR}/state.json"
 
 Fault = Literal["lost", "hang", "crash", "unlisted"]
 Fabric = Literal["not-started", "in-progress", "registered", "degraded", "failed"]
-OptionalQuery = Literal["memory", "events"]
+OptionalQuery = Literal["memory", "events", "reset", "profiles-while-off", "compute-instances"]
+
+
+@dataclass(frozen=True)
+class GpuInstance:
+    """A GPU instance, with or without compute instances."""
+
+    id: int
+    profile: str
+    first_memory_slice: int
 
 
 @dataclass(frozen=True)
 class MigDevice:
-    """A GPU instance with its one compute instance. `cap_minors` are those of their two capability nodes."""
+    """A compute instance. `cap_minors` are those of its GPU instance's capability node and its own."""
 
     index: int
     uuid: str
@@ -28,6 +37,8 @@ class MigDevice:
     compute_instance: int
     cap_minors: tuple[int, int]
     first_memory_slice: int
+    first_compute_slice: int = 0
+    pid: int = 0  # The process that keeps it busy.
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,11 @@ class Gpu:
     recovery_action: int = 0  # An nvmlDeviceGpuRecoveryAction_t.
     fabric: Fabric | None = None
     unsupported: tuple[OptionalQuery, ...] = ()
+    gpu_instances: tuple[GpuInstance, ...] = ()
+    mig_pending: bool = False  # The mode that it will have after a reset.
+    mig_serial: int = 0  # How many compute instances NVML has made.
+    seconds_per_change: float = 0.0
+    pid: int = 0  # The process that keeps it busy.
 
 
 @dataclass
@@ -80,14 +96,16 @@ class State:
         write_file(self.root / STATE_FILE, json.dumps(fields))
 
 
-def load_state(root: Path) -> State:
+def load_saved_state(root: Path) -> State:
+    """Reads the state as Python last saved it. `nvml_state.load_state` adds what NVML has changed since."""
     fields = json.loads((root / STATE_FILE).read_bytes())
     return State(root, **{**fields, "gpus": [_parse_gpu(gpu) for gpu in fields["gpus"]]})
 
 
 def _parse_gpu(fields: dict[str, Any]) -> Gpu:
     mig_devices = [MigDevice(**_with_tuples(device)) for device in fields["mig_devices"]]
-    return Gpu(**_with_tuples({**fields, "mig_devices": mig_devices}))
+    instances = [GpuInstance(**instance) for instance in fields.get("gpu_instances", ())]
+    return Gpu(**_with_tuples({**fields, "mig_devices": mig_devices, "gpu_instances": instances}))
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

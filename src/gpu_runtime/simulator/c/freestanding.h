@@ -5,7 +5,7 @@
 #include <stddef.h>
 
 enum { O_RDONLY = 0, O_WRONLY = 1, O_APPEND = 02000, O_CLOEXEC = 02000000, AT_FDCWD = -100, LOCK_SH = 1 };
-enum { R_OK = 4 };
+enum { R_OK = 4, O_CREAT = 0100, AT_REMOVEDIR = 0x200, LOCK_EX = 2 };
 enum { EPERM = 1, EINTR = 4, ENXIO = 6, EACCES = 13 };
 
 #if defined(__x86_64__)
@@ -13,6 +13,10 @@ enum {
     SYS_WRITE = 1,
     SYS_CLOSE = 3,
     SYS_PREAD = 17,
+    SYS_PWRITE = 18,
+    SYS_FCNTL = 72,
+    SYS_MKDIRAT = 258,
+    SYS_UNLINKAT = 263,
     SYS_NANOSLEEP = 35,
     SYS_FLOCK = 73,
     SYS_EXIT = 231,
@@ -32,6 +36,10 @@ enum {
     SYS_WRITE = 64,
     SYS_CLOSE = 57,
     SYS_PREAD = 67,
+    SYS_PWRITE = 68,
+    SYS_FCNTL = 25,
+    SYS_MKDIRAT = 34,
+    SYS_UNLINKAT = 35,
     SYS_NANOSLEEP = 101,
     SYS_FLOCK = 32,
     SYS_EXIT = 94,
@@ -89,6 +97,12 @@ static inline long read_at(long fd, void *buffer, size_t size, size_t offset)
 static inline void close_file(long fd)
 {
     system_call(SYS_CLOSE, fd, 0, 0, 0);
+}
+
+static inline void lock_file(long fd, int kind)
+{
+    while (system_call(SYS_FLOCK, fd, kind, 0, 0) == -EINTR) {
+    }
 }
 
 static inline void sleep_ms(unsigned long milliseconds)

@@ -4,7 +4,7 @@
 #include "state.h"
 
 enum kind { GPU, MIG_DEVICE, GPU_INSTANCE, COMPUTE_INSTANCE, KINDS };
-enum { INSTANCE_IDS = 16, ANY_DEVICE = 1 << GPU | 1 << MIG_DEVICE };
+enum { COMPUTE_IDS = 8, INSTANCE_IDS = 16 * COMPUTE_IDS, ANY_DEVICE = 1 << GPU | 1 << MIG_DEVICE };
 
 /* Only the addresses matter. They are real ones because Go's collector rejects made-up pointers. */
 static char handles[KINDS][MAX_GPUS][INSTANCE_IDS];
@@ -14,7 +14,8 @@ struct target {
     enum kind kind;
     unsigned position; /* The GPU's index on the host. */
     struct gpu gpu;
-    struct mig_device mig; /* This and the profile are unset for a whole GPU. */
+    struct gpu_instance instance; /* This and the rest are unset for a whole GPU. */
+    struct mig_device mig;        /* Unset for a GPU instance too. */
     struct mig_profile profile;
 };
 
@@ -31,7 +32,43 @@ static handle gpu_handle(unsigned position)
 
 static handle instance_handle(enum kind kind, unsigned position, const struct mig_device *device)
 {
-    return &handles[kind][position][device->gpu_instance];
+    return &handles[kind][position][device->gpu_instance * COMPUTE_IDS + device->compute_instance];
+}
+
+static handle gpu_instance_handle(unsigned position, unsigned id)
+{
+    return &handles[GPU_INSTANCE][position][id * COMPUTE_IDS];
+}
+
+/* Finds, in the GPU's record that `target` has, the instance that a handle stands for. */
+static status resolve_instance(handle object, struct target *target)
+{
+    const struct gpu *gpu = &target->gpu;
+    unsigned slot = (object - &handles[0][0][0]) % INSTANCE_IDS, i = 0;
+    if (target->kind == GPU)
+        return SUCCESS;
+    while (i < gpu->instance_count && gpu->instances[i].id != slot / COMPUTE_IDS)
+        i++;
+    REQUIRE(i < gpu->instance_count, INVALID_ARGUMENT);
+    target->instance = gpu->instances[i];
+    TRY(READ_RECORD(&target->profile, mig_profiles, target->instance.profile));
+    if (target->kind == GPU_INSTANCE)
+        return SUCCESS;
+    for (const struct mig_device *mig = gpu->mig; mig < gpu->mig + gpu->mig_count; mig++) {
+        if (instance_handle(target->kind, target->position, mig) == object) {
+            target->mig = *mig;
+            return SUCCESS;
+        }
+    }
+    return INVALID_ARGUMENT;
+}
+
+/* Names a compute instance of so many slices, such as 3g.40gb or 1c.3g.40gb. */
+static char *append_profile(char *end, const struct mig_profile *profile, unsigned slices)
+{
+    if (slices < profile->compute_slices)
+        end = append(append_number(end, slices, 10, 1), "c.");
+    return append(end, profile->name);
 }
 
 /* Fills in `target` for a handle of one of the kinds in the mask. This is where a GPU's fault strikes. */
@@ -48,15 +85,7 @@ static status resolve(handle object, unsigned kinds, struct target *target)
     struct gpu *gpu = &target->gpu;
     size_t record = offsetof(struct state_file, gpus) + target->position * sizeof *gpu;
     TRY(read_with_fault(gpu, sizeof *gpu, record, &gpu->fault));
-    if (target->kind == GPU)
-        return SUCCESS;
-    for (unsigned i = 0; i < gpu->mig_count; i++) {
-        if (gpu->mig[i].gpu_instance == offset % INSTANCE_IDS) {
-            target->mig = gpu->mig[i];
-            return READ_RECORD(&target->profile, mig_profiles, target->mig.profile);
-        }
-    }
-    return INVALID_ARGUMENT;
+    return resolve_instance(object, target);
 }
 
 /* Declares `name` as what the handle stands for, or returns the error. `out` must not be NULL. */

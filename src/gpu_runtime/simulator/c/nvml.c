@@ -5,6 +5,7 @@
 #include "nvml_events.h"
 #include "nvml_fields.h"
 #include "nvml_mig.h"
+#include "nvml_partition.h"
 
 static void count_init(void)
 {
@@ -71,6 +72,9 @@ EXPORT const char *nvmlErrorString(status error)
     case TIMEOUT: return "Timeout";
     case GPU_IS_LOST: return "GPU is lost";
     case VERSION_MISMATCH: return "Driver/library version mismatch";
+    case RESET_REQUIRED: return "GPU requires reset";
+    case IN_USE: return "In use by another client";
+    case INSUFFICIENT_RESOURCES: return "Insufficient Resources";
     case OUT_OF_MEMORY: return "Insufficient Memory";
     case STRUCT_VERSION_MISMATCH: return "Argument version mismatch";
     default: return "Unknown Error";

@@ -12,8 +12,11 @@ typedef enum {
     DRIVER_NOT_LOADED = 9,
     TIMEOUT = 10,
     GPU_IS_LOST = 15,
+    RESET_REQUIRED = 16,
     VERSION_MISMATCH = 18,
+    IN_USE = 19,
     OUT_OF_MEMORY = 20,
+    INSUFFICIENT_RESOURCES = 23,
     STRUCT_VERSION_MISMATCH = 25,
     UNKNOWN = 999,
 } status;
@@ -83,6 +86,12 @@ struct compute_instance_profile_v2 {
     unsigned version;
     struct compute_instance_profile profile;
     char name[96];
+};
+
+struct process {
+    unsigned pid;
+    unsigned long long memory;
+    unsigned gpu_instance, compute_instance;
 };
 
 struct fabric_info {

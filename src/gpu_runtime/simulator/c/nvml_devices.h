@@ -115,7 +115,7 @@ EXPORT status nvmlDeviceGetName(handle device, char *out, unsigned size)
     char name[96];
     char *end = append(name, target.gpu.name);
     if (target.kind == MIG_DEVICE)
-        end = append(append(end, " MIG "), target.profile.name);
+        end = append_profile(append(end, " MIG "), &target.profile, target.mig.compute_slices);
     /* nvml.h does not promise the GPU instance's suffix, such as +me, and real compute instances lack it. */
     for (char *letter = name; target.kind == MIG_DEVICE && letter < end; letter++)
         if (*letter == '+')

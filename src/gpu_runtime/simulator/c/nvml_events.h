@@ -1,6 +1,7 @@
 /* Event sets, which deliver injected XIDs. */
 #pragma once
 
+#include "clients.h"
 #include "handles.h"
 
 enum { SINGLE_BIT_ECC_EVENT = 1, DOUBLE_BIT_ECC_EVENT = 2, XID_EVENT = 8 };
@@ -59,6 +60,7 @@ EXPORT status nvmlDeviceRegisterEvents(handle device, unsigned long long types, 
     TRY(read_header(&header));
     REQUIRE(!target.gpu.lacks_events, NOT_SUPPORTED);
     REQUIRE(!(types & ~(unsigned long long)SUPPORTED_EVENTS), NOT_SUPPORTED);
+    become_client(target.position);
     if (types & XID_EVENT && !set->gpus[target.position].wants_xids) {
         set->gpus[target.position].first_xid = header.xid_count;
         set->gpus[target.position].wants_xids = true;

@@ -25,12 +25,19 @@ struct header {
 
 struct mig_profile {
     char name[24];
-    unsigned constant, id, compute_slices, memory_slices, memory_mib, multiprocessors, start_mask;
+    unsigned constant, id, compute_slices, memory_slices, memory_mib, start_mask, is_unlisted;
+    struct engines engines;
+    unsigned char instance_ids[8]; /* By the first memory slice. */
 };
 
+struct gpu_instance {
+    unsigned profile, id, start;
+};
+
+/* A compute instance. */
 struct mig_device {
     char uuid[48];
-    unsigned profile, gpu_instance, compute_instance, start, cap_minors[2];
+    unsigned gpu_instance, compute_instance, cap_minors[2], compute_start, compute_slices, pid;
 };
 
 struct gpu {
@@ -38,8 +45,12 @@ struct gpu {
     unsigned fault, minor, bus, pci_device, pci_switch;
     int numa_node;
     unsigned brand, architecture, compute_major, compute_minor, memory_mib;
-    unsigned mig_capable, mig_enabled, mig_count, nvlink_count, nvlink_peers[MAX_NVLINKS];
+    unsigned mig_capable, nvlink_count, nvlink_peers[MAX_NVLINKS];
     unsigned fabric_state, fabric_status, lacks_memory, lacks_events;
+    /* From here on it mirrors mig_state.py. */
+    unsigned pid, change_ms, lacks_reset, lacks_profiles_while_off, lacks_compute_instances;
+    unsigned mig_enabled, mig_pending, mig_serial, instance_count, mig_count;
+    struct gpu_instance instances[MAX_MIG_DEVICES];
     struct mig_device mig[MAX_MIG_DEVICES];
 };
 
@@ -67,8 +78,7 @@ static bool read_file(const char *path, void *record, size_t size, size_t offset
     long fd = open_file(path, O_RDONLY);
     if (fd < 0)
         return false;
-    while (system_call(SYS_FLOCK, fd, LOCK_SH, 0, 0) == -EINTR) {
-    }
+    lock_file(fd, LOCK_SH);
     long got = read_at(fd, record, size, offset);
     close_file(fd);
     return got == (long)size;
@@ -86,7 +96,7 @@ static status read_state(void *record, size_t size, size_t offset)
 static bool is_state_file(const char *path)
 {
     char magic[9] = {0};
-    return read_file(path, magic, 8, 0) && equal(magic, "SIMNVML1");
+    return read_file(path, magic, 8, 0) && equal(magic, "SIMNVML2");
 }
 
 /* A container cannot see the node's directory, but is given the firmware, which is the same file. */
