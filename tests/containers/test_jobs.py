@@ -35,9 +35,13 @@ def attempt(node, fake_runc_launcher, make_bundle):
     return attempt
 
 
-def listed(job, launcher):
+def ctl(job, launcher, *words):
     env = {"PATH": "/usr/bin:/bin", "GPU_RUNTIME_CONFIG": str(launcher.config)}
-    return json.loads(Caller().run(*job, CTL, "list", "--json", env=env).stdout)["gpus"]
+    return Caller().run(*job, CTL, *words, env=env)
+
+
+def listed(job, launcher):
+    return json.loads(ctl(job, launcher, "list", "--json").stdout)["gpus"]
 
 
 @pytest.mark.rootless
@@ -138,3 +142,39 @@ def test_a_report_of_the_whole_node_narrows_to_what_nvml_tells_the_job(node, fak
     )
     [by_nvml] = listed(job, fake_runc_launcher)
     assert [mig["uuid"] for mig in by_nvml["mig_devices"]] == [mig.uuid for mig in own]
+
+
+@pytest.mark.node("mixed")
+def test_a_job_does_not_take_the_hosts_spec_for_stale_or_the_host_for_broken(node, launcher, workdir):
+    launcher.configure({"cdi-spec-dirs": [str(workdir / "cdi")]})
+    assert ctl(NO_JOB, launcher, "cdi", "generate", "--output", workdir / "cdi/host.json").returncode == 0
+
+    report = json.loads(ctl(job_with(node, [2]), launcher, "doctor", "--run", "--json").stdout)
+
+    statuses = {finding["id"]: finding["status"] for finding in report["findings"]}
+    assert {"cdi.ok", "nvml.unseen", "probe.unseen"} <= statuses.keys()
+    assert "failure" not in statuses.values()
+
+
+@pytest.mark.node("mixed")
+def test_a_job_is_not_told_to_write_a_stale_spec_again(node, launcher, workdir):
+    spec = workdir / "host.json"
+    edits = {"deviceNodes": [{"path": "/dev/gone"}]}
+    devices = [{"name": "0", "containerEdits": edits}]
+    spec.write_text(json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}))
+
+    [verdict] = json.loads(ctl(job_with(node, []), launcher, "cdi", "validate", "--json", spec).stdout)[
+        "specs"
+    ]
+
+    assert (verdict["problems"], verdict["command"]) == (["the device /dev/gone is missing"], "")
+    assert "outside this job" in verdict["cure"]
+
+
+@pytest.mark.matrix
+@pytest.mark.node("mixed")
+@pytest.mark.parametrize(("own", "command"), [([2], "cdi generate"), ([2], "list"), ([], "doctor")])
+def test_a_job_is_told_how_many_gpus_it_cannot_see(node, launcher, own, command):
+    result = ctl(job_with(node, own), launcher, *command.split())
+
+    assert f"hides {3 - len(own)} of the node's GPUs" in result.stdout + result.stderr

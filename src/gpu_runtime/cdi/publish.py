@@ -15,6 +15,7 @@ from gpu_runtime.linux.python import python_command
 from gpu_runtime.node.devices import create_nodes
 from gpu_runtime.node.load import load_node, scope_of
 from gpu_runtime.node.model import Node, outages_of
+from gpu_runtime.node.view import warn_if_confined
 from gpu_runtime.request.read import request_for_everything
 
 DEFAULT_OUTPUT = "/var/run/cdi/gpu-runtime.yaml"
@@ -77,6 +78,7 @@ def load_whole_node(
     scope = scope_of(request_for_everything("CDI", settings))._replace(health=health)
     node = load_node(settings, scope, warnings, change_host=load_modules, fresh=True)
     create_nodes(settings, list(node.devices.nodes.values()), warnings)
+    warn_if_confined(settings, warnings)
     if health:
         warnings += [f"{outage}. It is left out." for outage in outages_of(node.gpus)]
     return node

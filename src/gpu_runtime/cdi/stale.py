@@ -18,13 +18,22 @@ from gpu_runtime.plan.select import index_by_name
 from gpu_runtime.request.ids import id_key
 
 
-def find_stale(spec: dict[str, Any], node: Node | None) -> list[str]:
-    """Lists what the spec says that is no longer true. `node` is None if there is no working driver."""
+def find_stale(spec: dict[str, Any], node: Node | None, *, is_confined: bool = False) -> list[str]:
+    """Lists what the spec says that is no longer true. `node` is None if there is no working driver.
+
+    A confined caller has other GPUs and indices than the spec's writer had, so it cannot judge the names.
+    """
     problems: list[str] = []
     for edits in (spec.get("containerEdits", {}), *(device["containerEdits"] for device in spec["devices"])):
         problems += _host_problems(edits, node)
-    if spec["kind"] == KIND:
-        problems = [*(_gpu_problems(spec, node) if node else ["no NVIDIA driver is working"]), *problems]
+    if spec["kind"] == KIND and node:
+        problems = [
+            *_driver_problems(spec, node),
+            *(() if is_confined else _gpu_problems(spec, node)),
+            *problems,
+        ]
+    elif spec["kind"] == KIND and not is_confined:
+        problems = ["no NVIDIA driver is working", *problems]
     return list(dict.fromkeys(problems))
 
 
@@ -50,8 +59,8 @@ def _host_problems(edits: dict[str, Any], node: Node | None) -> Iterator[str]:
             yield f"{path} is now {numbers[0]}:{numbers[1]}, not {entry['major']}:{entry.get('minor', 0)}"
 
 
-def _gpu_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
-    """Checks a spec for NVIDIA's GPUs against the loaded driver, and against the accelerators that there are."""
+def _driver_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
+    """Checks a spec for NVIDIA's GPUs against the loaded driver."""
     common = spec.get("containerEdits", {})
     sources = [mount["hostPath"] for mount in common.get("mounts", ())]
     for name, _, version in (os.path.basename(source).partition(".so.") for source in sources):
@@ -62,6 +71,9 @@ def _gpu_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
     if has_cuda and UVM[0] not in (entry["path"] for entry in common.get("deviceNodes", ())):
         yield f"it lacks {UVM[0]}, which CUDA needs"
 
+
+def _gpu_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
+    """Checks a spec for NVIDIA's GPUs against the accelerators that there are."""
     by_name = index_by_name(node.gpus)
     described = set()
     for device in spec["devices"]:

@@ -17,6 +17,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.files import read_bytes
 from gpu_runtime.node.load import load_node, scope_of
 from gpu_runtime.node.model import Node
+from gpu_runtime.node.view import confinement
 from gpu_runtime.request.read import request_for_everything
 
 
@@ -41,10 +42,16 @@ def check_specs(settings: Settings, paths: list[str]) -> list[Verdict]:
         node = load_node(settings, scope_of(request_for_everything("CDI", settings)), [])
     except Refusal:
         node = None
-    return [_judge(path, registry, node) for path in paths or sorted([*registry.specs, *registry.broken])]
+    paths, is_confined = paths or sorted([*registry.specs, *registry.broken]), bool(confinement(settings))
+    verdicts = [_judge(path, registry, node, is_confined) for path in paths]
+    if not is_confined:
+        return verdicts
+    # sudo stays in the job's cgroup, so the command would leave the whole node a spec of this job's GPUs.
+    cure = "Have it written again from outside this job."
+    return [verdict._replace(cure=cure, command="") if verdict.command else verdict for verdict in verdicts]
 
 
-def _judge(path: str, registry: Registry, node: Node | None) -> Verdict:
+def _judge(path: str, registry: Registry, node: Node | None, is_confined: bool) -> Verdict:
     try:
         spec = registry.specs.get(path) or read_spec(path)
     except ValueError as error:
@@ -57,7 +64,7 @@ def _judge(path: str, registry: Registry, node: Node | None) -> Verdict:
     }:
         problems = tuple(f"{other} defines the same devices" for other in sorted(others))
         return Verdict(path, kind, "conflicting", problems, "Remove one of the two: engines accept neither.")
-    if stale := find_stale(spec, node):
+    if stale := find_stale(spec, node, is_confined=is_confined):
         cure = "Have its maker write it again, or remove it."
         if command := _rewrite_command(path, kind):
             cure = f"Run `{command}`, or let `gpu-runtime-ctl serve` keep it true."

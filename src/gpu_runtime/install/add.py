@@ -13,7 +13,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.install import docker_containers, executables, low_level
 from gpu_runtime.install.changeset import Changeset, EngineReport
 from gpu_runtime.install.engines import ENGINES
-from gpu_runtime.install.engines.effective import check_edit
+from gpu_runtime.install.engines.effective import check_edit, unconfirmed_warnings
 from gpu_runtime.install.engines.engine import Registration
 from gpu_runtime.install.fast_path import runtime_path
 from gpu_runtime.install.launchers import (
@@ -191,7 +191,8 @@ def _add_engine(
     launchers: list[Launcher],
 ) -> None:
     edit = ENGINES[engine].add_runtime(config, ours, _is_any_launcher)
-    check_edit(ENGINES[engine].title, ENGINES[engine].effective(config, edit), edit, ours)
+    effective = ENGINES[engine].effective(config, edit)
+    check_edit(ENGINES[engine].title, effective, edit, ours)
     runtimes = {
         os.path.join(os.path.realpath(record.bin_dir), launcher.name): header.runtime
         for launcher in launchers
@@ -201,6 +202,8 @@ def _add_engine(
     steps = rewrite(edit.path, edit.before, edit.after, "engine")
     changeset.steps += steps
     changeset.warnings += edit.warnings
+    if effective is None:
+        changeset.warnings += unconfirmed_warnings(ENGINES[engine].checked_by(config), edit, ours)
     if engine == "docker" and steps:
         changeset.warnings += docker_containers.restart_warnings(config, edit.before)
     restart = ENGINES[engine].restart_command(config)

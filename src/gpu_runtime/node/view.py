@@ -35,6 +35,21 @@ def caller_view(settings: Settings) -> View:
     return View(allowed, denied)
 
 
+def confinement(settings: Settings) -> str:
+    """Says what the caller's device cgroup hides from it, or gives "" if it sees the whole node."""
+    if denied := caller_view(settings).denied:
+        return f"the device cgroup of this process hides {len(denied)} of the node's GPUs"
+    if _denied_capabilities(settings):
+        return "the device cgroup of this process may hide some of the node's MIG devices"
+    return ""
+
+
+def warn_if_confined(settings: Settings, warnings: list[str]) -> None:
+    """Tells the reader of a list or a spec that it does not describe the whole node."""
+    if cause := confinement(settings):
+        warnings.append(f"{cause}. Only the others are described, and their indices count from 0.")
+
+
 def narrow(report: GpuReport, view: View, settings: Settings) -> GpuReport:
     """Cuts a report down to the caller's own GPUs and MIG devices, and numbers them as NVML would for it.
 
@@ -48,14 +63,16 @@ def narrow(report: GpuReport, view: View, settings: Settings) -> GpuReport:
             gpus=tuple(gpu._replace(index=index) for index, gpu in enumerate(own)),
             not_asked=frozenset(index for index, gpu in enumerate(own) if gpu.index in report.not_asked),
         )
-    if any(gpu.mig_devices for gpu in report.gpus):
-        _, denied = _try_nodes(under(settings.dev_root, "/dev/nvidia-caps"), "nvidia-cap", os.R_OK)
-        if denied:
-            paths = {f"/dev/nvidia-caps/nvidia-cap{minor}" for minor in denied}
-            capabilities = capability_paths(settings.host_root, report.gpus)
-            closed = {name for name, path in capabilities.items() if path in paths}
-            report = report._replace(gpus=tuple(_without_closed_mig(gpu, closed) for gpu in report.gpus))
+    if any(gpu.mig_devices for gpu in report.gpus) and (denied := _denied_capabilities(settings)):
+        paths = {f"/dev/nvidia-caps/nvidia-cap{minor}" for minor in denied}
+        capabilities = capability_paths(settings.host_root, report.gpus)
+        closed = {name for name, path in capabilities.items() if path in paths}
+        report = report._replace(gpus=tuple(_without_closed_mig(gpu, closed) for gpu in report.gpus))
     return report
+
+
+def _denied_capabilities(settings: Settings) -> frozenset[int]:
+    return _try_nodes(under(settings.dev_root, "/dev/nvidia-caps"), "nvidia-cap", os.R_OK)[1]
 
 
 def _without_closed_mig(gpu: Gpu, closed: set[str]) -> Gpu:

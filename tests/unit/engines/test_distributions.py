@@ -256,9 +256,19 @@ def test_with_no_containerd_to_ask_each_file_is_read_under_its_own_version(node,
 def test_the_warnings_name_the_releases_that_they_concern(node):
     config = node.write("etc/config.toml", 'imports = ["more.toml"]\n' + entry("runc", 1))
     node.write("etc/more.toml", entry("runc", 1))
-    ignored, replaced = node.install(config).warnings
+    ignored, replaced, _ = node.install(config).warnings
     assert "containerd 2 ignores before 2.3" in ignored
     assert "before 2.0 heeds only the last" in replaced
+
+
+@pytest.mark.parametrize(
+    "program", [None, "#!/bin/sh\n", "#!/bin/sh\nexit 1\n"], ids=["absent", "mute", "rejects"]
+)
+def test_an_edit_that_containerd_did_not_confirm_gets_one_warning(node, program):
+    if program:
+        node.write("tools/containerd", program).chmod(0o755)
+    [warning] = node.install(node.write("etc/config.toml", "version = 2\n")).warnings
+    assert "the edit could not be confirmed" in warning
 
 
 def test_undoing_containerd_alone_takes_the_name_that_k3s_seeks_away(node):

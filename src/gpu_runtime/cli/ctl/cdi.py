@@ -17,6 +17,7 @@ from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_warnings
 from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.diagnostics.specs import Verdict, check_specs
 from gpu_runtime.linux import identity
+from gpu_runtime.node.view import confinement
 
 app = typer.Typer(help="Write, list and check CDI specs.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -134,6 +135,8 @@ def validate(
     """
     settings = load_settings(find_config())
     verdicts = check_specs(settings, [str(spec.absolute()) for spec in specs or ()])
+    if cause := confinement(settings):
+        print_warnings([f"{cause}, so the names of GPUs in a spec are not checked."])
     if as_json:
         print_json({"specs": [verdict._asdict() for verdict in verdicts]})
     else:

@@ -8,6 +8,7 @@ from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_
 from gpu_runtime.diagnostics.settings import settings_despite_errors
 from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import Accelerator, Gpu, Node, gpu_path, outages_of
+from gpu_runtime.node.view import warn_if_confined
 from gpu_runtime.plan.select import names_of
 
 
@@ -23,6 +24,7 @@ def list_gpus(as_json: JsonFlag = False) -> None:
     """
     warnings: list[str] = []
     settings = settings_despite_errors(warnings)
+    warn_if_confined(settings, warnings)
     print_warnings(warnings)
     node = load_node(settings, Scope(mig=True), [], fresh=True)
     if as_json:

@@ -27,6 +27,7 @@ from gpu_runtime.node.model import outages_of
 from gpu_runtime.node.nvml.client import ask_about_each, nvml_libraries
 from gpu_runtime.node.nvml.gpus import describe_all
 from gpu_runtime.node.platforms.nvidia_linux import find_services
+from gpu_runtime.node.view import confinement
 
 _KERNEL_LOG = "sudo dmesg | grep -e NVRM -e Xid"
 _FABRIC_MANAGER = "nv-fabricmanager"[:15]  # as the kernel cuts it
@@ -54,8 +55,15 @@ def check_nvml(host: Host) -> Iterator[Finding]:
             yield refused("nvml.failed", refusal, _KERNEL_LOG)
         return
     host.gpus = judge_afresh(host.settings, report.gpus, asked_at, read_only=True)
+    hidden = confinement(host.settings)
     if report.gpus:
         yield ok("nvml.ok", f"NVML answers; the driver supports CUDA {report.cuda_version}")
+        if hidden:
+            cause = f"{hidden}, so those are not checked, and neither are the names of GPUs in CDI specs"
+            yield skipped("nvml.unseen", cause, "Run doctor outside the job.")
+    elif hidden:
+        cure = "Give the job a GPU, or run doctor outside it."
+        yield failure("nvml.no-gpu", f"NVML finds no GPU: {hidden}", cure)
     else:
         yield failure(
             "nvml.no-gpu", "NVML starts, but finds no GPU", "The driver's log says why.", _KERNEL_LOG

@@ -19,6 +19,7 @@ from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import identity
 from gpu_runtime.node.driver.contents import stem
 from gpu_runtime.node.model import accelerators_of
+from gpu_runtime.node.view import confinement
 
 SECONDS = 120
 
@@ -27,6 +28,10 @@ def check_probe(host: Host) -> Iterator[Finding]:
     """Checks that a container can start CUDA on the GPU that it asks for, and is refused any other node."""
     if not identity.is_real_root():
         yield skipped("probe.unseen", "only root can start the probe container", "Run doctor as root.")
+        return
+    # The runtime could make neither the ungranted node nor, on cgroup v1, its own default rules.
+    if hidden := confinement(host.settings):
+        yield skipped("probe.unseen", hidden, "Run doctor outside the job.")
         return
     usable = [found for found in accelerators_of(host.gpus) if found.is_usable and not found.outage]
     if not usable:

@@ -83,6 +83,8 @@ def _ask(bench: Bench, *arguments: str) -> str:
     process = bench.run_with_driver([program, *arguments])
     bench.records.setdefault("nvidia_smi", {})[" ".join(arguments)] = process.stdout
     if process.returncode:
+        # It goes on past a failed GPU, and the lines of the healthy ones would bury its complaint.
+        process.stdout = "\n".join(line for line in process.stdout.splitlines() if not listed_uuids(line))
         raise Failed(
             f"nvidia-smi {arguments[0]} failed: {last_words(process)}", "Run `gpu-runtime-ctl doctor`."
         )

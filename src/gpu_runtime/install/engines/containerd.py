@@ -23,7 +23,7 @@ from gpu_runtime.install.engines.containerd_versions import (
     versions_to_try,
 )
 from gpu_runtime.install.engines.document import Document, merged_data, parse_document, read_file
-from gpu_runtime.install.engines.effective import printed_by, shortfall
+from gpu_runtime.install.engines.effective import UNCONFIRMED, printed_by, shortfall
 from gpu_runtime.install.engines.engine import (
     BUILT_IN_RUNTIMES,
     ConfigEdit,
@@ -231,6 +231,9 @@ class Containerd(Engine):
             )
         return printed and _summary_of(printed)
 
+    def checked_by(self, path: str) -> str:
+        return "" if distributions.owns(path) else "containerd config dump"
+
     def _is_usual(self, path: str) -> bool:
         """Whether the file is surely for the containerd on the PATH. Another may be meant for another release."""
         return path == self.system_path or self.is_rootless(path)
@@ -259,9 +262,7 @@ class Containerd(Engine):
             if self._is_usual(path):
                 raise
             edit = super().add_runtime(path, ours, is_ours)
-            return edit._replace(
-                warnings=(*edit.warnings, f"the edit could not be confirmed: {refusal.cause}")
-            )
+            return edit._replace(warnings=(*edit.warnings, f"{UNCONFIRMED}: {refusal.cause}"))
         if printed is None:
             return super().add_runtime(path, ours, is_ours)
         in_use = _runtime_in_use(printed.data, Containerd(declared_version(printed)).keys([printed]))

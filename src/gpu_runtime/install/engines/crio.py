@@ -134,6 +134,9 @@ class Crio(Engine):
         started_with = Handler(last_value(words, "-r", "--runtime"), root)
         return Monitored(last_value(words, "-n") or bundle, started_with, _handler_of_pod(bundle), True)
 
+    def checked_by(self, path: str) -> str:
+        return "crio config"
+
     def effective(self, path: str, edit: ConfigEdit | None = None, program: str = "") -> EngineConfig | None:
         """Asks `crio config`, which leaves whatever has its default value in comments."""
         programs = find_programs(program or "crio")

@@ -12,6 +12,8 @@ from gpu_runtime.install.engines.document import Document, parse_document
 from gpu_runtime.install.engines.engine import ConfigEdit, EngineConfig, Registration
 from gpu_runtime.install.engines.syntax import TOML
 
+UNCONFIRMED = "the edit could not be confirmed"
+
 _SECONDS = 20
 
 
@@ -62,3 +64,17 @@ def check_edit(title: str, effective: EngineConfig | None, edit: ConfigEdit, our
         cure=" ".join(["Nothing was changed.", *(edit.warnings or ["Find the file that overrides it."])]),
         code="install.not-heeded",
     )
+
+
+def unconfirmed_warnings(command: str, edit: ConfigEdit, ours: Registration) -> list[str]:
+    """Warns that `command` gave no answer about an edit, unless the edit says already why it is not confirmed."""
+    if (
+        not command
+        or edit.after == edit.before
+        or any(text.startswith(UNCONFIRMED) for text in edit.warnings)
+    ):
+        return []
+    return [
+        f"{UNCONFIRMED}: `{command}` is not installed here, or gave no answer. "
+        f"Before the restart, check that it shows the runtime {ours.name} with {ours.program}."
+    ]

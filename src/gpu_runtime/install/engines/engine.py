@@ -224,6 +224,10 @@ class Engine(ABC):
         """
         return None
 
+    def checked_by(self, path: str) -> str:
+        """Names the command that `effective` runs for this file, or gives "" if there is none."""
+        return ""
+
     def seeks_nvidia_runtime(self, path: str, ours: Registration) -> bool:
         """Whether the engine must find us on its PATH as nvidia-container-runtime."""
         return False
