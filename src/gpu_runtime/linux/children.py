@@ -38,8 +38,13 @@ def end_child(pid: int) -> int | None:
 
 
 def any_stuck() -> bool:
-    """Whether a child that was killed has still not ended. Reaps those that have."""
-    _unreaped[:] = [pid for pid in _unreaped if os.waitpid(pid, os.WNOHANG)[0] == 0]
+    """Whether a child that was killed has still not ended. Reaps those that have. Any thread may call it."""
+    for pid in tuple(_unreaped):
+        try:
+            if os.waitpid(pid, os.WNOHANG)[0]:
+                _unreaped.remove(pid)
+        except ChildProcessError:
+            pass  # another thread has just reaped it
     return bool(_unreaped)
 
 

@@ -99,10 +99,20 @@ class SimulatedNode:
                 if create_nodes:
                     device_nodes.create_nodes(state, device_nodes.mig_nodes(new))
 
-    def set_busy(self, gpu_index: int, pid: int | None, mig_index: int | None = None) -> None:
+    def set_busy(
+        self,
+        gpu_index: int,
+        pid: int | None,
+        mig_index: int | None = None,
+        *,
+        memory_mib: int = 0,
+        utilization: int = 0,
+    ) -> None:
         """Has NVML say that this process computes on a GPU, or on one of its MIG devices. None ends that."""
         if not 0 <= (pid or 0) < 2**32:
             raise SimulatorError(f"{pid} is not a process id.")
+        if not (0 <= memory_mib < 2**32 and 0 <= utilization <= 100):
+            raise SimulatorError("memory_mib must be 0 or more, and utilization a percentage from 0 to 100.")
         with self._changing() as state:
             gpu = _find_gpu(state, gpu_index)
             devices = list(gpu.mig_devices)
@@ -113,6 +123,11 @@ class SimulatedNode:
                 state.gpus[gpu_index] = replace(gpu, mig_devices=tuple(devices))
             else:
                 raise SimulatorError(f"GPU {gpu_index} has no MIG device {mig_index}: it has {len(devices)}.")
+            busy = {gpu.pid for gpu in state.gpus} | {
+                one.pid for gpu in state.gpus for one in gpu.mig_devices
+            }
+            state.workloads = [workload for workload in state.workloads if workload[0] in busy - {pid}]
+            state.workloads += [[pid, memory_mib, utilization]] if pid else []
 
     def set_mig_delay(self, seconds: float) -> None:
         """Makes each of NVML's changes to a MIG mode or an instance slow."""

@@ -19,6 +19,7 @@ _MAGIC = b"SIMNVML2"
 _HEADER = struct.Struct("<8s32s5I")
 _GPU = struct.Struct(f"<48s64s13I{_MAX_NVLINKS}I4I")
 _XID = struct.Struct("<4I")
+_WORKLOAD = struct.Struct("<3I")
 _GPU_RECORD_SIZE = _GPU.size + mig_state.RECORD_SIZE
 
 _FAULTS = {None: 0, "lost": 1, "hang": 2, "crash": 3, "unlisted": 4}
@@ -78,6 +79,7 @@ def _encode(state: State) -> bytes:
         + gpus.ljust(MAX_GPUS * _GPU_RECORD_SIZE, b"\0")
         + b"".join(_XID.pack(*xid) for xid in ring.values()).ljust(_MAX_XIDS * _XID.size, b"\0")
         + b"".join(struct.pack("<I", gpu.recovery_action) for gpu in state.gpus).ljust(4 * MAX_GPUS, b"\0")
+        + b"".join(_WORKLOAD.pack(*workload) for workload in [*state.workloads, (0, 0, 0)])
     )
 
 

@@ -86,6 +86,7 @@ class State:
     seconds_per_gpu: float = 0.0
     mig_generation: int = 0
     xids: list[list[int]] = field(default_factory=list)  # GPU index, XID, GPU instance, compute instance.
+    workloads: list[list[int]] = field(default_factory=list)  # Pid, memory in MiB, utilization.
 
     @property
     def driver_root(self) -> Path:

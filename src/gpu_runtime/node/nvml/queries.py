@@ -280,6 +280,31 @@ def _topology(handle: Any, question: Question) -> dict[str, Any]:
     return {"peers": peers, "ancestors": ancestors}
 
 
+def _usage(handle: Any, _: Question) -> dict[str, Any]:
+    """Gives the fields of a `Usage` for a GPU and each of its MIG devices, by UUID."""
+    rates = _optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle), None)
+    by_uuid = {pynvml.nvmlDeviceGetUUID(handle): _device_usage(handle, rates.gpu if rates else None)}
+    for mig in _mig_handles(handle).values() if _mig_mode(handle) else ():
+        with contextlib.suppress(pynvml.NVMLError):  # it was destroyed meanwhile
+            by_uuid[pynvml.nvmlDeviceGetUUID(mig)] = _device_usage(mig, None)
+    return by_uuid
+
+
+def _device_usage(handle: Any, utilization: int | None) -> dict[str, Any]:
+    # Version 1 counts the driver's own memory as used, which nvidia-smi does not.
+    memory = _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2), None)
+    memory = memory or _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle), None)
+    processes = _optional(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle), None)
+    if processes is not None:
+        processes += _optional(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3(handle), [])
+        processes = [(process.pid, process.usedGpuMemory) for process in processes]
+    return {
+        "memory_used": memory.used if memory else None,
+        "utilization": utilization,
+        "processes": processes,
+    }
+
+
 def _watch(question: Question, send: Send) -> None:
     """Relays XIDs, and probes each GPU in turn, for ever. A GPU that fails a probe is not probed again.
 
@@ -370,5 +395,6 @@ QUERIES: dict[str, Callable[[Question, Send], None]] = {
     "fabric": partial(_for_each_gpu, _fabric),
     "features": partial(_for_each_gpu, _features),
     "topology": partial(_for_each_gpu, _topology),
+    "usage": partial(_for_each_gpu, _usage),
     "watch": _watch,
 }

@@ -6,6 +6,7 @@
 #include "nvml_fields.h"
 #include "nvml_mig.h"
 #include "nvml_partition.h"
+#include "nvml_usage.h"
 
 static void count_init(void)
 {

@@ -38,6 +38,10 @@ struct memory_v2 {
     unsigned long long total, reserved, free, used;
 };
 
+struct utilization {
+    unsigned gpu, memory;
+};
+
 struct engines {
     unsigned multiprocessors, copy, decoders, encoders, jpeg, optical_flow;
 };

@@ -147,27 +147,6 @@ EXPORT status nvmlDeviceGetCudaComputeCapability(handle device, unsigned *major,
     return SUCCESS;
 }
 
-EXPORT status nvmlDeviceGetMemoryInfo(handle device, struct memory *out)
-{
-    RESOLVE(target, device, ANY_DEVICE, out);
-    REQUIRE(!target.gpu.lacks_memory, NOT_SUPPORTED);
-    /* nvml.h: a whole GPU in MIG mode answers "only if the caller has appropriate privileges". */
-    if (target.kind == GPU && target.gpu.mig_enabled && in_container)
-        REQUIRE(may_open("/dev/nvidia-caps/nvidia-cap", MIG_MONITOR_MINOR), NO_PERMISSION);
-    unsigned long long mib = target.kind == GPU ? target.gpu.memory_mib : target.profile.memory_mib;
-    *out = (struct memory){.total = mib * MIB, .free = mib * MIB};
-    return SUCCESS;
-}
-
-EXPORT status nvmlDeviceGetMemoryInfo_v2(handle device, struct memory_v2 *out)
-{
-    struct memory memory;
-    TRY(nvmlDeviceGetMemoryInfo(device, &memory));
-    REQUIRE(out, INVALID_ARGUMENT);
-    *out = (struct memory_v2){.version = out->version, .total = memory.total, .free = memory.free};
-    return SUCCESS;
-}
-
 static void describe_pci(const struct gpu *gpu, struct pci_info *out)
 {
     *out = (struct pci_info){.bus = gpu->bus, .device_id = gpu->pci_device << 16 | NVIDIA_VENDOR};

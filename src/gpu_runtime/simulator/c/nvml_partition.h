@@ -5,6 +5,7 @@
 #pragma once
 
 #include "nvml_mig.h"
+#include "nvml_usage.h"
 
 enum { MIG_CONFIG_MINOR = 1, AMPERE = 7, NO_INSTANCE = -1 };
 
@@ -249,10 +250,10 @@ EXPORT status nvmlDeviceGetComputeRunningProcesses_v3(handle device, unsigned *c
     if (target.kind == GPU && target.gpu.mig_enabled)
         REQUIRE(may_inspect(), NO_PERMISSION);
     if (target.kind == GPU && target.gpu.pid)
-        found[total++] = (struct process){target.gpu.pid, 0, NO_INSTANCE, NO_INSTANCE};
+        found[total++] = (struct process){target.gpu.pid, memory_of(target.gpu.pid), NO_INSTANCE, NO_INSTANCE};
     for (const struct mig_device *mig = target.gpu.mig; mig < target.gpu.mig + target.gpu.mig_count; mig++)
         if (mig->pid && (target.kind == GPU || equal(mig->uuid, target.mig.uuid)))
-            found[total++] = (struct process){mig->pid, 0, mig->gpu_instance, mig->compute_instance};
+            found[total++] = (struct process){mig->pid, memory_of(mig->pid), mig->gpu_instance, mig->compute_instance};
     *count = total;
     REQUIRE(total <= room, INSUFFICIENT_SIZE);
     REQUIRE(out || !total, INVALID_ARGUMENT);

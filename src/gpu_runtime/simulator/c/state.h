@@ -14,7 +14,7 @@
 #define REQUIRE(condition, error) TRY((condition) ? SUCCESS : (error))
 
 enum { MAX_GPUS = 64, MAX_MIG_DEVICES = 7, MAX_MIG_PROFILES = 16, MAX_NVLINKS = 18, MAX_XIDS = 1024 };
-enum { POLL_MS = 10 };
+enum { MAX_WORKLOADS = MAX_GPUS * (1 + MAX_MIG_DEVICES), POLL_MS = 10 };
 enum fault { NO_FAULT, LOST, HANG, CRASH, UNLISTED };
 
 struct header {
@@ -58,12 +58,17 @@ struct xid {
     unsigned gpu, number, gpu_instance, compute_instance;
 };
 
+struct workload {
+    unsigned pid, memory_mib, utilization;
+};
+
 struct state_file {
     struct header header;
     struct mig_profile mig_profiles[MAX_MIG_PROFILES];
     struct gpu gpus[MAX_GPUS];
     struct xid xids[MAX_XIDS]; /* A ring. */
     unsigned recovery_actions[MAX_GPUS];
+    struct workload workloads[MAX_WORKLOADS]; /* It ends at the first without a pid. */
 };
 
 static char host_state_path[4096] = "@STATE_PATH@";
