@@ -108,6 +108,16 @@ requests:
   # warning is logged.
   #check-requirements: true
 
+# For a server whose users ask for free GPUs with NVIDIA_VISIBLE_DEVICES=any. Neither key applies to pods.
+sharing:
+  # What happens when a container names a GPU that another one holds: shared (it gets the GPU too) or exclusive
+  # (it is refused).
+  #policy: shared
+
+  # Read the indices 0 to N-1, which is how Docker passes on `--gpus N`, as any:N. `--gpus device=0` then means
+  # any GPU as well. To have GPU 0 itself, give its UUID.
+  #indices-as-counts: false
+
 # What happens when a container asks for one of these: allow, ignore (it starts without, and a warning is
 # logged) or refuse.
 features:

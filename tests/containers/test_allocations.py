@@ -104,6 +104,26 @@ def test_a_pod_gets_its_own_gpus_or_fewer_whatever_it_asks_for(allocate, pod, no
         assert (open_gpus(container, node), bool(warnings(launcher, container))) == (gets, is_excess), asked
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("policy", ["enforce", "warn", "ignore"])
+def test_in_a_pod_any_is_the_allocation_whatever_the_settings(
+    allocate, checkpoint, pod, node, launcher, policy
+):
+    launcher.configure(
+        {
+            "kubernetes": {"allocation-policy": policy, "checkpoint": str(checkpoint)},
+            "sharing": {"policy": "exclusive", "indices-as-counts": True},
+        }
+    )
+    allocate(entry([node.gpus[0].uuid]))
+
+    for asked in ("any", "any:4", "0"):
+        assert open_gpus(pod(asked).start(), node) == {0}, asked
+    unallocated = pod("any", containerd(OTHER_POD)).start()
+    assert unallocated.nvidia_nodes() == set()
+    assert "is nothing" in warnings(launcher, unallocated)[0]
+
+
 @pytest.mark.parametrize("state", ["missing", "empty"])
 def test_with_no_allocation_it_starts_with_nothing_even_with_no_driver(allocate, pod, node, state):
     if state == "empty":

@@ -187,4 +187,7 @@ def test_each_hook_that_we_add_has_its_own_environment(way, enter, make_bundle):
 
     (hook,) = (hook for hooks in spec["hooks"].values() for hook in hooks)
     assert hook["path"].startswith("/")
-    assert [variable.partition("=")[0] for variable in hook["env"]] == ["LC_ALL"]
+    assert [variable.partition("=")[0] for variable in hook["env"]] in (
+        ["LC_ALL"],
+        ["LC_ALL", "HOLDS", "HOLD"],
+    )

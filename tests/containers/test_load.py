@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import pytest
 
+from gpu_runtime.node.health_store import SHARED_DIR
+from gpu_runtime.node.holds import read_holds
 from tests.harness import leaks
 from tests.harness.bundles import create_bundle
 from tests.harness.caches import DEFAULT_STATE_DIR, cache_files, delete_caches
@@ -100,6 +102,8 @@ def test_many_starts_at_once_get_their_own_devices_and_leave_nothing(
         paths = leaks.paths_below(tempfile.gettempdir(), "/run", "/dev", "/etc") - {"/run/runc"}
         paths -= {str(launcher.state_dir), str(launcher.log_file), *leaks.paths_below(launcher.state_dir)}
         paths -= {str(DEFAULT_STATE_DIR), *map(str, cache_files(launcher))}
+        # The files of ended holds wait for a later start to sweep them.
+        paths = {path for path in paths if not path.startswith(f"{node.root}{SHARED_DIR}")}
         return paths, leaks.mount_points(), leaks.control_groups()
 
     publish_cdi_spec(launcher)
@@ -118,6 +122,7 @@ def test_many_starts_at_once_get_their_own_devices_and_leave_nothing(
     assert not failures
     leaks.assert_no_process_since(processes)
     assert on_the_host() == before
+    assert read_holds(str(node.root)) == []
     assert not list(launcher.state_dir.glob(".*"))
     assert {(each["container"], each["event"]) for each in launcher.records()} == {
         (run.result(), "refusal" if case.refusal else "grant")

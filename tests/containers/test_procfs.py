@@ -70,7 +70,7 @@ def test_only_a_container_that_can_run_others_gets_no_view(run_container, is_pri
     assert (nested.status == 0) == can_nest, nested.output
 
 
-def test_a_container_without_procfs_gets_no_hook(make_bundle, fake_runc_launcher):
+def test_a_container_without_procfs_gets_no_view(make_bundle, fake_runc_launcher):
     def drop_procfs(spec):
         spec["mounts"] = [mount for mount in spec["mounts"] if mount["type"] != "proc"]
 
@@ -78,4 +78,4 @@ def test_a_container_without_procfs_gets_no_hook(make_bundle, fake_runc_launcher
 
     assert fake_runc_launcher.run("create", "--bundle", bundle.path, bundle.id).returncode == 0
     assert bundle.spec["linux"]["devices"]
-    assert not any(bundle.spec.get("hooks", {}).values())
+    assert not any("--fstab" in hook["args"] for hooks in bundle.spec["hooks"].values() for hook in hooks)

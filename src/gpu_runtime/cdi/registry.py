@@ -10,6 +10,7 @@ from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.cdi.edits import from_cdi
 from gpu_runtime.linux import cache, files
 from gpu_runtime.plan.edits import Edits
+from gpu_runtime.request.ids import cannot_choose
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -135,6 +136,8 @@ def _unresolved(registry: Registry, name: str) -> Refusal:
     if not equals or "/" not in kind:
         cause = f"{asked}, but such a name has the form vendor.com/class=name"
         return Refusal(cause, cure="See `gpu-runtime-ctl cdi list`.", code="plan.bad-cdi-name")
+    if kind == "nvidia.com/gpu" and name.partition("=")[2].partition(":")[0].lower() == "any":
+        return cannot_choose(asked)
     if name in registry.conflicts:
         cause = f"{asked}, which {' and '.join(registry.conflicts[name])} both define"
         return Refusal(cause, cure="Remove one of them.", code="plan.cdi-conflict")

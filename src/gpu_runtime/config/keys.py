@@ -53,6 +53,7 @@ Programs = Annotated[tuple[str, ...], all_of(rule("a list of at least one item",
 Capabilities = Annotated[tuple[str, ...], _tuple_of(one_of(*CAPABILITIES))]
 LinkerCache = Annotated[str, one_of("auto", "ldconfig", "merge")]
 FeaturePolicy = Annotated[str, one_of("allow", "ignore", "refuse")]
+SharingPolicy = Annotated[str, one_of("shared", "exclusive")]
 AllocationPolicy = Annotated[str, one_of("warn", "enforce", "ignore")]
 
 

@@ -55,6 +55,9 @@ class Settings(NamedTuple):
     grant_all_capabilities: Annotated[keys.Switch, "requests.grant-all-capabilities"] = False
     check_requirements: Annotated[keys.SwitchOrWarn, "requests.check-requirements"] = True
 
+    sharing_policy: Annotated[keys.SharingPolicy, "sharing.policy"] = "shared"
+    indices_as_counts: Annotated[keys.Switch, "sharing.indices-as-counts"] = False
+
     # One for each of request.features.FEATURES, named as it is, and one for IMEX.
     mig_config: Annotated[keys.FeaturePolicy, "features.mig-config"] = "allow"
     mig_monitor: Annotated[keys.FeaturePolicy, "features.mig-monitor"] = "allow"

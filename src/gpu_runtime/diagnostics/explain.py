@@ -153,7 +153,9 @@ def _describe_accelerator(accelerator: Accelerator, request: Request) -> Row:
     keys = [name.lower() for name in names_of(accelerator)]
     gpu, mig = accelerator
     return {
-        "asked": next((device_id.text for device_id in request.ids if device_id.key in keys), "all"),
+        "asked": next(
+            (device_id.text for device_id in request.ids if device_id.key in (*keys, "any")), "all"
+        ),
         "index": accelerator.name,
         "uuid": accelerator.uuid,
         "name": f"MIG {mig.profile} of {gpu.name}" if mig else gpu.name,

@@ -8,7 +8,9 @@ container, however that ends, and a file that is left behind means nothing. Ther
 
 START is the process's start time, which tells it from a later one with its pid. The file has one line:
 
-    VERSION BOOT-ID UID UUID,UUID... CONTAINER-ID
+    VERSION BOOT-ID UID UUID,UUID... NAME CONTAINER-ID
+
+NAME is empty where the engine has none.
 
 Root's holds are in a directory that only root can write. Other users' are in a second one, which the operator
 provides. Anybody can put anything there, so we only ever read a few of its bytes, follow no link, and use what they
@@ -17,24 +19,29 @@ say for nothing but leaving a GPU alone. There is no lock: see `start.reserve`.
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 
+from gpu_runtime.base import limits
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.base.versions import is_number
 from gpu_runtime.linux import files, identity
+from gpu_runtime.node.health_store import SHARED_DIR, boot_id
+from gpu_runtime.node.model import Accelerator
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-SHARED_DIR = "/run/gpu-runtime-node"
 ROOTS_DIR = f"{SHARED_DIR}/holds"
 USERS_DIR = f"{SHARED_DIR}/user-holds"
+ADOPTED = f"{SHARED_DIR}/holds-adopted"
+"""An empty file, which says that `adopt` has done its work."""
 STARTING, RUNNING = "starting", "running"
 FORMAT = "1"
-HOLD_BYTES = 32 * 1024
-USERS_HOLDS = 4096
+# One start in this many sweeps, so that the files of ended holds do not pile up where nobody asks for `any`.
+_SWEEP_ONE_IN = 64
 # Positions in /proc/PID/stat, counted from the field after the name. proc(5) numbers them 3, 20 and 22.
 _STATE, _THREADS, _START_TIME = 0, 17, 19
 
@@ -66,6 +73,8 @@ class Hold(NamedTuple):
     """Its first process, or its runtime if that is not there yet."""
     started: int
     """When that process started, in clock ticks since boot."""
+    name: str = ""
+    """What its engine calls it. A user chose this text too."""
 
     @property
     def since(self) -> float:
@@ -74,11 +83,39 @@ class Hold(NamedTuple):
         return booted + self.started / os.sysconf("SC_CLK_TCK")
 
 
+class Holder(NamedTuple):
+    """The container that is being started, as the subject of a hold."""
+
+    container: str
+    name: str = ""
+    init: int = 0
+    """Its first process. For the wrapper there is none yet, and ours will be the runtime's."""
+    takes_hold: bool = True
+    """False for a dry run, and for a container that only monitors."""
+
+    @property
+    def kind(self) -> str:
+        return RUNNING if self.init else STARTING
+
+    @property
+    def pid(self) -> int:
+        return self.init or os.getpid()
+
+    def owns(self, hold: Hold) -> bool:
+        """Whether a hold is this container's own, from an earlier way in. A hook's parent is the runtime."""
+        return hold.pid == self.pid or (hold.container == self.container and hold.pid == os.getppid())
+
+
 class Draft(NamedTuple):
     """A hold that lacks only its process and its container's id."""
 
     directory: str
     text: str
+
+    @property
+    def can_be_written(self) -> bool:
+        """False for a user other than root, on a host whose operator has made no directory for them."""
+        return self.directory.endswith(ROOTS_DIR) or os.access(self.directory, os.W_OK)
 
     @property
     def hook_env(self) -> tuple[str, ...]:
@@ -91,18 +128,36 @@ def hook_script(stage: str) -> str:
     return _READ_STATE + _FIND_PID[stage] + _WRITE
 
 
-def boot_id(host_root: str) -> str:
-    path = "/proc/sys/kernel/random/boot_id"
-    return (files.read_text(files.under(host_root, path)) or files.read_text(path) or "").strip()
+def own_pid() -> int:
+    """Gives our pid as /proc counts it. A hook in the container's pid namespace still sees the host's /proc."""
+    return int(os.readlink("/proc/self"))
 
 
-def draft_hold(host_root: str, uuids: Iterable[str], *, as_root: bool = False) -> Draft:
+def first_process(pid: int) -> int:
+    """Gives the oldest ancestor in the mount namespace of `pid`, which may be only a hook's, and about to end."""
+    namespace = files.link_target(f"/proc/{pid}/ns/mnt")
+    first = pid
+    while first > 1:
+        parent = (files.read_text(f"/proc/{first}/status") or "").partition("\nPPid:")[2].split()[:1]
+        if not parent or files.link_target(f"/proc/{parent[0]}/ns/mnt") != namespace:
+            return first
+        first = int(parent[0])
+    return pid  # it is in the host's namespace
+
+
+def uuids_of(accelerators: Iterable[Accelerator]) -> list[str]:
+    """Gives the UUIDs to hold. A GPU in MIG mode runs no work as a whole, so only its MIG devices are held."""
+    return [accelerator.uuid for accelerator in accelerators if accelerator.is_usable]
+
+
+def draft_hold(host_root: str, uuids: Iterable[str], name: str = "", *, as_root: bool = False) -> Draft:
     """Drafts the caller's hold. Whoever owns the host's root directory counts as root, as in a system container."""
     if as_root or os.stat(host_root).st_uid == os.geteuid():
         directory, uid = ROOTS_DIR, 0
     else:
         directory, uid = USERS_DIR, identity.outer_uid()
-    return Draft(files.under(host_root, directory), f"{FORMAT} {boot_id(host_root)} {uid} {','.join(uuids)}")
+    text = f"{FORMAT} {boot_id(host_root)} {uid} {','.join(uuids)} {name}"
+    return Draft(files.under(host_root, directory), text)
 
 
 def prepare_directory(draft: Draft) -> None:
@@ -117,15 +172,34 @@ def prepare_directory(draft: Draft) -> None:
 
 def write_hold(draft: Draft, kind: str, pid: int, container: str) -> str:
     """Writes the hold of a process, and gives its path. Raises OSError."""
-    started = _start_time(pid)
+    try:
+        started = _start_time(pid)
+    except FileNotFoundError as error:
+        raise ProcessLookupError(errno.ESRCH, f"process {pid} has ended") from error
     path = f"{draft.directory}/{kind}-{pid}-{started}-{os.urandom(8).hex()}"
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
     try:
         os.fchmod(fd, 0o644)
-        files.write_all(fd, f"{draft.text} {container[:256]}\n".encode("utf-8", "replace"))
+        line = f"{draft.text} {container[: limits.NAME_CHARACTERS]}\n"
+        files.write_all(fd, line.encode("utf-8", "replace"))
     finally:
         os.close(fd)
     return path
+
+
+def hold_shared(host_root: str, draft: Draft, holder: Holder) -> None:
+    """Holds GPUs that the container gets whoever else has them. So no failure refuses it.
+
+    Nothing depends on who came first, so the wrapper needs no starting hold, and leaves the writing to its hook.
+    """
+    try:
+        prepare_directory(draft)
+        if holder.init:
+            write_hold(draft, RUNNING, holder.init, holder.container)
+    except OSError:
+        return
+    if os.urandom(1)[0] % _SWEEP_ONE_IN == 0:
+        Reader(host_root, sweep=True).read()
 
 
 def read_holds(host_root: str) -> list[Hold]:
@@ -173,16 +247,17 @@ class Reader:
         try:
             fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
             try:
-                owner, line = os.fstat(fd).st_uid, os.read(fd, HOLD_BYTES).decode("utf-8", "replace")
+                owner, line = os.fstat(fd).st_uid, os.read(fd, limits.HOLD_BYTES).decode("utf-8", "replace")
             finally:
                 os.close(fd)
-            version, boot, uid, uuids, container = line.split(" ", 4)
+            version, boot, uid, uuids, known_as, container = line.split(" ", 5)
         except (OSError, ValueError):
             return None
         if (version, boot) != (FORMAT, self._boot) or not (is_number(uid) and container.endswith("\n")):
             return None
         owner = owner if self._knows_owners else int(uid)
-        return Hold(tuple(uuids.split(",")), container[:-1][:256], owner, int(pid), int(started))
+        container, known_as = (text[: limits.NAME_CHARACTERS] for text in (container[:-1], known_as))
+        return Hold(tuple(uuids.split(",")), container, owner, int(pid), int(started), known_as)
 
 
 def _names_in(directory: str) -> list[str]:
@@ -191,7 +266,7 @@ def _names_in(directory: str) -> list[str]:
         if not directory.endswith(USERS_DIR):
             return os.listdir(directory)
         with os.scandir(directory) as entries:
-            return [entry.name for _, entry in zip(range(USERS_HOLDS), entries, strict=False)]
+            return [entry.name for _, entry in zip(range(limits.USERS_HOLDS), entries, strict=False)]
     except OSError:
         return []
 

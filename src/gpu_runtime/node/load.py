@@ -30,6 +30,8 @@ class Scope(NamedTuple):
 def scope_of_ids(ids: tuple[DeviceId, ...]) -> Scope:
     """Gives just enough scope to tell which accelerators the ids name."""
     keys = frozenset(device_id.key for device_id in ids)
+    if "any" in keys:
+        return Scope()
     return Scope(keys, mig="all" in keys or any(device_id.is_mig for device_id in ids))
 
 

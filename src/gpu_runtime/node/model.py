@@ -95,6 +95,10 @@ class Gpu(NamedTuple):
         return f"GPU {self.index} at {self.bus_id} {'; and '.join(states)}" if states else ""
 
 
+Links = dict[frozenset[str], int]
+"""How well each pair of GPUs is connected, by their two UUIDs. Higher is better."""
+
+
 class ProcfsGpu(NamedTuple):
     """A GPU known only from procfs. It has no index, which only NVML can tell."""
 

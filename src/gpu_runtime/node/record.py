@@ -19,7 +19,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux import cache, files
 from gpu_runtime.node import procfs
 from gpu_runtime.node.health_store import SHARED_DIR
-from gpu_runtime.node.model import Gpu, GpuReport, MigDevice
+from gpu_runtime.node.model import Gpu, GpuReport, Links, MigDevice
 
 FORMAT = 1
 _PATH = f"{SHARED_DIR}/record.json"
@@ -64,7 +64,7 @@ def _instance_stamps(host_root: str) -> Stamps:
     return _stamps(host_root, below(below(gpus, "gi"), "ci"))
 
 
-def encode_record(driver_version: str, fingerprint: Fingerprint, report: GpuReport) -> bytes:
+def encode_record(driver_version: str, fingerprint: Fingerprint, report: GpuReport, links: Links) -> bytes:
     gpus = [
         gpu._asdict() | {"mig_devices": [mig._asdict() for mig in gpu.mig_devices]} for gpu in report.gpus
     ]
@@ -74,6 +74,11 @@ def encode_record(driver_version: str, fingerprint: Fingerprint, report: GpuRepo
         "cuda_version": report.cuda_version,
         "fingerprint": fingerprint._asdict(),
         "gpus": gpus,
+        # For each GPU, its scores with those before it. They are 0 where NVML gave no answer.
+        "links": [
+            [links.get(frozenset((gpu.uuid, other.uuid)), 0) for other in report.gpus[:position]]
+            for position, gpu in enumerate(report.gpus)
+        ],
     }
     return fastjson.dumps(document) + b"\n"
 
@@ -98,6 +103,22 @@ def recorded_gpus(settings: Settings, driver_version: str, *, mig: bool) -> GpuR
         return GpuReport(document["cuda_version"], tuple(gpus))
     except (ValueError, TypeError, KeyError):
         return None  # It is damaged, or a service of another release wrote it.
+
+
+def recorded_links(settings: Settings) -> Links:
+    """Gives the links between the GPUs, as far as a living service has recorded them. It never waits."""
+    data = None if settings.state_dir == cache.DISABLED else _read_if_kept(settings.host_root)
+    try:
+        document = fastjson.loads(data or b"")
+        uuids = [gpu["uuid"] for gpu in document["gpus"]] if document["version"] == FORMAT else []
+        return {
+            frozenset((uuid, other)): int(score)
+            for uuid, scores in zip(uuids, document["links"], strict=True)
+            for other, score in zip(uuids, scores, strict=False)
+            if score
+        }
+    except (ValueError, TypeError, KeyError):
+        return {}
 
 
 def is_kept(host_root: str) -> bool:

@@ -12,9 +12,10 @@ from gpu_runtime.base.flags import Flag, HelpWanted
 from gpu_runtime.linux.confined import Root, quoted_reason
 from gpu_runtime.linux.files import read_bytes
 from gpu_runtime.nvidia_compat import banner, parse_flags
+from gpu_runtime.nvidia_compat.hook_hold import HOLDING_HOOK, hold_granted_gpus
 from gpu_runtime.nvidia_compat.hook_steps import HOOKS
 from gpu_runtime.oci.bundle import load_bundle
-from gpu_runtime.oci.state import bundle_directory, parse_state, state_bytes
+from gpu_runtime.oci.state import State, bundle_directory, parse_state, state_bytes
 
 GLOBAL = [Flag("debug d", "switch"), Flag("quiet", "switch"), Flag("version v", "switch")]
 
@@ -40,7 +41,10 @@ def run_hook(config: str, arguments: list[str]) -> None:
     step, own_flags = HOOKS[name]
     known = [*own_flags, Flag("container-spec")]
     values = parse_flags("nvidia-cdi-hook", name, known, arguments[1:])
-    with _open_rootfs(values["container-spec"]) as root:
+    state = _read_state(values["container-spec"])
+    with _open_rootfs(state) as root:
+        if name == HOLDING_HOOK:
+            hold_granted_gpus(root, state, config)
         try:
             step(root, values, config)
         except (OSError, ValueError) as error:
@@ -54,14 +58,18 @@ def run_hook(config: str, arguments: list[str]) -> None:
             raise Refusal(cause, cure=cure, code="apply.rootfs") from error
 
 
-def _open_rootfs(state_file: str | None) -> Root:
-    """Opens the root filesystem that the state names. That is in `state_file`, or else on stdin."""
+def _read_state(state_file: str | None) -> State:
+    """Reads the container's state from `state_file`, or else from stdin."""
     try:
         data = read_bytes(state_file) if state_file and state_file != "-" else state_bytes()
     except OSError as error:
         cause = f"cannot read the container's state in {quoted_reason(error)}"
         raise Refusal(cause, cure="Check --container-spec.", code="command.no-state-file") from error
-    state = parse_state(data, needs_pid=False)
+    return parse_state(data, needs_pid=False)
+
+
+def _open_rootfs(state: State) -> Root:
+    """Opens the root filesystem that the state names."""
     # crun adds the root, since config.json may be out of a user namespace's reach.
     rootfs = state.root or load_bundle(bundle_directory(state.bundle)).rootfs
     if not os.path.isabs(rootfs):

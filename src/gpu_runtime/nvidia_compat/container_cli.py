@@ -14,6 +14,7 @@ from gpu_runtime.base.flags import Flag, HelpWanted
 from gpu_runtime.base.versions import is_number
 from gpu_runtime.config.load import load_settings, with_roots
 from gpu_runtime.config.settings import CAPABILITIES, Settings
+from gpu_runtime.node.holds import own_pid
 from gpu_runtime.node.load import Scope, load_node, scope_of
 from gpu_runtime.node.model import Node
 from gpu_runtime.nvidia_compat import (
@@ -29,7 +30,7 @@ from gpu_runtime.request.features import MIG_FEATURES, check_mig_management, is_
 from gpu_runtime.request.ids import parse_ids
 from gpu_runtime.request.model import Request, Requested, Requirement
 from gpu_runtime.start.log import log_refusal, log_warnings
-from gpu_runtime.start.process import grant_to_process, own_pid
+from gpu_runtime.start.process import grant_to_process
 from gpu_runtime.start.progress import Progress
 
 _NAME = "nvidia-container-cli"

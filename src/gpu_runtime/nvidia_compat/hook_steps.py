@@ -24,7 +24,7 @@ from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.syscalls import fd_path
 from gpu_runtime.node import procfs
 from gpu_runtime.node.cache import identify_gpus
-from gpu_runtime.node.model import is_consumer_model
+from gpu_runtime.node.model import ProcfsGpu, is_consumer_model
 from gpu_runtime.nvidia_compat import Values, bad_value, cannot_honour
 from gpu_runtime.plan.image import COMPAT_DIR, EGL_PROFILE
 from gpu_runtime.plan.loader import compat_wins, plan_loader
@@ -42,11 +42,15 @@ def _minors(root: Root) -> list[int]:
     return [int(ending) for ending in endings if ending.isdecimal()]
 
 
+def granted_gpus(root: Root, settings: Settings) -> list[ProcfsGpu]:
+    """Gives what procfs says of the GPUs that the engine granted."""
+    minors = _minors(root)
+    return [gpu for gpu in identify_gpus(settings, procfs.bus_ids(settings.host_root)) if gpu.minor in minors]
+
+
 def _has_consumer_gpu(root: Root, settings: Settings) -> bool:
     """Tells by the models' names, because a hook should not start NVML, and procfs has no brand."""
-    minors = _minors(root)
-    gpus = identify_gpus(settings, procfs.bus_ids(settings.host_root))
-    return any(is_consumer_model(gpu.model) for gpu in gpus if gpu.minor in minors)
+    return any(is_consumer_model(gpu.model) for gpu in granted_gpus(root, settings))
 
 
 def create_links(root: Root, values: Values, config: str) -> None:

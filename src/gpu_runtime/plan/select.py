@@ -5,6 +5,7 @@ from __future__ import annotations
 from gpu_runtime.base.errors import Refusal, listed
 from gpu_runtime.node.model import BRANDS, Accelerator, Gpu, Node, accelerators_of, nvml_bus_id
 from gpu_runtime.plan.devices import node_paths
+from gpu_runtime.request.ids import cannot_choose
 from gpu_runtime.request.model import DeviceId, Request
 from gpu_runtime.request.requirements import Facts, check_requirement
 
@@ -47,6 +48,9 @@ def resolve_ids(
             _left_out(one) for one in accelerators_of(gpus) if one.outage and not (one.mig and one.gpu.outage)
         ]
         return in_service
+
+    if any(device_id.key == "any" for device_id in ids):
+        raise cannot_choose(f"{source} asks for {ids[0].text}")
 
     by_name = index_by_name(gpus)
     chosen: dict[str, Accelerator] = {}

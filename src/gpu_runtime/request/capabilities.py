@@ -5,11 +5,22 @@ from __future__ import annotations
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.config.settings import CAPABILITIES, Settings
 from gpu_runtime.request.ids import split_list
+from gpu_runtime.request.model import Request
 from gpu_runtime.request.sources import is_legacy_image
 
 VARIABLE = "NVIDIA_DRIVER_CAPABILITIES"
 # Charts set this to cancel an image's value, as they do for NVIDIA_VISIBLE_DEVICES.
 _UNSET = "void"
+
+
+def is_only_utility(value: str) -> bool:
+    """Whether the variable asks for no more than a monitor needs, whatever `grant-all-capabilities` adds."""
+    return {name.strip() for name in value.lower().split(",")} - {"", _UNSET} == {"utility"}
+
+
+def only_monitors(request: Request, env: dict[str, str]) -> bool:
+    """Whether the container asks only to look at its GPUs. It then holds none of them."""
+    return request.capabilities == {"utility"} or is_only_utility(env.get(VARIABLE, ""))
 
 
 def read_capabilities(env: dict[str, str], settings: Settings) -> frozenset[str]:

@@ -31,18 +31,46 @@ def parse_ids(items: list[str], source: str) -> tuple[DeviceId, ...] | None:
     for word in lowered:
         if word in ("all", "none"):
             return (ALL,) if word == "all" else ()
+    if any(word.partition(":")[0] == "any" for word in lowered):
+        return (_parse_any(lowered, source),)
     ids: dict[str, DeviceId] = {}
     for item in items:
         key = id_key(item)
         if key is None:
             raise Refusal(
                 f"{source} asks for {quoted(item)}, which is not a GPU's name",
-                cure="Use all, none, an index (0), a MIG index (0:1), a full UUID (GPU-... or MIG-...) or a PCI "
+                cure="Use all, any, none, an index (0), a MIG index (0:1), a full UUID (GPU-... or MIG-...) or a PCI "
                 "address. See `gpu-runtime-ctl list`.",
                 code="request.bad-id",
             )
         ids.setdefault(key, DeviceId(item, key))
     return tuple(ids.values())
+
+
+def any_of(count: int) -> DeviceId:
+    return DeviceId("any" if count == 1 else f"any:{count}", "any")
+
+
+def cannot_choose(asked: str) -> Refusal:
+    """Words the refusal of `any` where a fixed set of GPUs is needed."""
+    return Refusal(
+        f"{asked}, but a CDI spec or a listing is static, and cannot choose a free GPU",
+        cure="Name a GPU, or start the container with NVIDIA_VISIBLE_DEVICES=any or `--gpus device=any`.",
+        code="devices.cannot-choose",
+    )
+
+
+def _parse_any(words: list[str], source: str) -> DeviceId:
+    """Reads `any` and `any:N`. Several add up, as in Compose's `device_ids: [any, any]`."""
+    counts = ["1" if word == "any" else word[4:] if word.startswith("any:") else "" for word in words]
+    if not all(is_number(count) and 0 < int(count) <= limits.REQUEST_ITEMS for count in counts):
+        raise Refusal(
+            f"{source} asks for {quoted(','.join(words))}, but `any` takes only a count, from 1 to "
+            f"{limits.REQUEST_ITEMS}, and goes with no GPU's name",
+            cure="Use any, or any:2 for two GPUs.",
+            code="request.bad-any",
+        )
+    return any_of(sum(map(int, counts)))
 
 
 def id_key(text: str) -> str | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from gpu_runtime.base.values import NamedTuple
 
+MATCH = "GPU_RUNTIME_MATCH"
+
 
 class RequestInput(NamedTuple):
     """The parts of a container's spec that can carry a request."""
@@ -19,7 +21,7 @@ class RequestInput(NamedTuple):
 
 
 class DeviceId(NamedTuple):
-    """One name of a GPU or a MIG device, or `all`."""
+    """One name of a GPU or a MIG device, or `all`, or `any` with its count."""
 
     text: str
     """The name as it was written, for messages."""
@@ -54,6 +56,14 @@ class Request(NamedTuple):
     """In place of ids: the nodes that an engine has put in already, from a CDI spec. Their GPUs are meant."""
     unwanted_files: tuple[str, ...] = ()
     """A driver's file is left out if its path contains one of these, as for --no-persistenced."""
+    match: str = ""
+    """GPU_RUNTIME_MATCH, which limits what `any` may choose."""
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        """How many GPUs `any` is to choose, or 0 if the request names its own."""
+        is_any = self.ids and self.ids[0].key == "any"
+        return int(self.ids[0].text.partition(":")[2] or 1) if is_any else 0
 
     def leaves_out(self, path: str) -> bool:
         return any(part in path for part in self.unwanted_files)

@@ -7,7 +7,7 @@ from gpu_runtime.request.capabilities import read_capabilities
 from gpu_runtime.request.cdi import annotated_names, is_nvidias, split_cdi_names
 from gpu_runtime.request.features import read_features, read_imex_channels
 from gpu_runtime.request.ids import ALL, parse_ids
-from gpu_runtime.request.model import Request, Requested, RequestInput
+from gpu_runtime.request.model import MATCH, Request, Requested, RequestInput
 from gpu_runtime.request.requirements import read_requirements
 from gpu_runtime.request.sources import find_device_list
 
@@ -32,6 +32,7 @@ def read_requested(given: RequestInput, settings: Settings, warnings: list[str])
         requirements=read_requirements(given.env, settings, warnings),
         features=read_features(given, ids, settings, warnings),
         imex_channels=read_imex_channels(given, settings, warnings),
+        match=given.env.get(MATCH, ""),
     )
     return Requested(request, cdi_names)
 

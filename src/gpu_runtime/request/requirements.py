@@ -24,7 +24,7 @@ _TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _BYPASS = "set NVIDIA_DISABLE_REQUIRE=1 to start it anyway."
 
 # Operator -> the signs of (have - want) for which it holds. Longer operators come first.
-_OPERATORS = {"!=": (-1, 1), "<=": (-1, 0), ">=": (0, 1), "=": (0,), "<": (-1,), ">": (1,)}
+OPERATORS = {"!=": (-1, 1), "<=": (-1, 0), ">=": (0, 1), "=": (0,), "<": (-1,), ">": (1,)}
 
 
 class Facts(NamedTuple):
@@ -105,7 +105,7 @@ def term_holds(term: str, facts: Facts) -> bool:
     """Evaluates one term, such as `cuda>=12.4`. Raises ValueError if it is malformed."""
     at = next((i for i, character in enumerate(term) if character in "!<>="), len(term))
     key, rest = term[:at].lower(), term[at:]
-    operator = next((symbol for symbol in _OPERATORS if rest.startswith(symbol)), None)
+    operator = next((symbol for symbol in OPERATORS if rest.startswith(symbol)), None)
     if key not in Facts._fields or operator is None or rest[len(operator) :].startswith(("=", "<", ">", "!")):
         raise ValueError("the key must be followed by one of = != < <= > >= and a value")
     wanted, have = rest[len(operator) :], getattr(facts, key)
@@ -123,7 +123,7 @@ def term_holds(term: str, facts: Facts) -> bool:
         return True
     left = parse_version(have) or (0,)
     sign = (left > right) - (left < right)
-    return sign in _OPERATORS[operator]
+    return sign in OPERATORS[operator]
 
 
 def _alternatives(expression: str) -> Iterator[list[str]]:

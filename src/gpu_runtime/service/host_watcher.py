@@ -17,7 +17,8 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux import children, uevents
 from gpu_runtime.node import record
 from gpu_runtime.node.driver.snapshot import keep_driver
-from gpu_runtime.node.model import Driver, Node
+from gpu_runtime.node.links import cached_links
+from gpu_runtime.node.model import Driver, Links, Node
 from gpu_runtime.node.view import caller_view
 from gpu_runtime.service import watcher
 
@@ -32,6 +33,7 @@ class Sighting(NamedTuple):
     """From before NVML was asked, so that a change in between cannot pass for described."""
     asked_at: float
     """By the monotonic clock."""
+    links: Links
 
 
 class HostState(NamedTuple):
@@ -106,7 +108,7 @@ class HostWatcher(watcher.Watcher):
         asked_at = time.monotonic()
         with self._turn_to_load_modules(settings) as may_load:
             node = publish.load_whole_node(settings, warnings, load_modules=may_load, health=False)
-        sighting = Sighting(node, fingerprint, asked_at)
+        sighting = Sighting(node, fingerprint, asked_at, cached_links(settings, node))
         self.state = HostState(settings, self._config_path, node.driver, sighting, is_settled=True)
         if not has_snapshot:
             return self._back_off()

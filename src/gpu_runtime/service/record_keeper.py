@@ -63,7 +63,7 @@ class RecordKeeper:
         """
         node, path = sighting.node, record.record_path(host_root)
         data = record.encode_record(
-            node.driver.version, sighting.fingerprint, GpuReport(node.cuda_version, node.gpus)
+            node.driver.version, sighting.fingerprint, GpuReport(node.cuda_version, node.gpus), sighting.links
         )
         make_public_directory(os.path.dirname(path))
         temporary = f"{path}.{os.getpid()}.new"

@@ -25,7 +25,7 @@ from gpu_runtime.node import procfs
 from gpu_runtime.node.cache import load_driver
 from gpu_runtime.node.devices import UVM, create_nodes, existing_node
 from gpu_runtime.node.load import Scope, load_node
-from gpu_runtime.node.model import Driver, Gpu, Node
+from gpu_runtime.node.model import Driver, Gpu, Links, Node
 from gpu_runtime.node.modules import load_module
 from gpu_runtime.node.nvml import topology
 from gpu_runtime.node.nvml.client import nvml_libraries
@@ -179,7 +179,7 @@ class NodeState(NamedTuple):
     host_settings: Settings
     """With the roots as the host spells them."""
     node: Node
-    links: topology.Links
+    links: Links
 
 
 class Observation(NamedTuple):
@@ -206,7 +206,7 @@ class NodeWatcher(Watcher):
         self.observation = Observation()
         self._options = self._options_in_use = self._options_before = options
         self._on_change = on_change
-        self._links: topology.Links = {}
+        self._links: Links = {}
         self._linked: set[tuple[str, bool]] = set()
         self._next_check_done = threading.Event()
         self.thread = threading.Thread(target=self._run, name="node", daemon=True)

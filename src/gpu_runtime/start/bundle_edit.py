@@ -14,6 +14,7 @@ from gpu_runtime.container.inspect import inspect_image
 from gpu_runtime.container.linker.ldconfig import Ldconfig
 from gpu_runtime.container.stage import Stage, plan_stage, write_stage
 from gpu_runtime.linux import identity
+from gpu_runtime.node.holds import Draft, hook_script
 from gpu_runtime.oci import spec as specs
 from gpu_runtime.oci.apply import apply_edits, remove_prestart_hooks, sort_mounts
 from gpu_runtime.oci.bundle import Bundle
@@ -30,7 +31,8 @@ _MOUNT_PROGRAMS = ("/usr/bin/mount", "/bin/mount")
 # Some runc releases give a hook with no environment the image's.
 _HOOK_ENV = ("LC_ALL=C",)
 # crun before 1.17 fails the container if a hook has ended before its state is written, and mount reads none.
-_AFTER_READING_STDIN = ("sh", "-c", 'while read -r line; do :; done; exec "$0" "$@"')
+_READ_STDIN = "while read -r line; do :; done"
+_AFTER_READING_STDIN = ("sh", "-c", _READ_STDIN + '; exec "$0" "$@"')
 
 
 class Grant(NamedTuple):
@@ -75,7 +77,9 @@ def edit_spec(
         plan = with_tree(decision.plan, decision.node, settings, dry_run=dry_run)
         stage = plan_stage(bundle.directory, container.rootfs, plan, decision.image)
         grant = Grant(decision._replace(plan=plan), stage)
-        own_edits = _edits_of_grant(grant, progress.warnings)
+        own_edits = _edits_of_grant(grant, progress.warnings).append(
+            Edits(hooks=_hooks(grant, progress.hold))
+        )
         apply_edits(editor, own_edits, container)
         edits = edits.append(own_edits)
     editor.finish()
@@ -103,7 +107,7 @@ def clear_earlier_grant(container: Container) -> None:
 
 
 def _edits_of_grant(grant: Grant, warnings: list[str]) -> Edits:
-    """Gives the plan's edits as this container can take them, with the hook that mounts its /proc view."""
+    """Gives the plan's edits as this container can take them."""
     container, plan = grant.decision.container, grant.decision.plan
     if not container.can_make_nodes:
         # A node for a future MIG instance is not on the host, so it cannot be mounted from there.
@@ -118,10 +122,25 @@ def _edits_of_grant(grant: Grant, warnings: list[str]) -> Edits:
                 "Only a process that already has that group can open them."
             )
     driver_dir, *text_dirs = map(bind_edit, grant.stage.driver_mounts)
-    edits = edits_of(plan, driver_dir, tuple(groups)).append(Edits(mounts=tuple(text_dirs)))
-    if not grant.stage.proc_mounts or is_gvisor(grant.decision.settings.runtimes):
-        return edits
-    return edits.append(Edits(hooks=(_proc_hook(container, grant.stage),)))
+    return edits_of(plan, driver_dir, tuple(groups)).append(Edits(mounts=tuple(text_dirs)))
+
+
+def _hooks(grant: Grant, hold: Draft | None) -> tuple[Hook, ...]:
+    """Gives the hooks that mount the /proc view and record the hold. Usually one shell does both."""
+    container, stage = grant.decision.container, grant.stage
+    has_view = stage.proc_mounts and not is_gvisor(grant.decision.settings.runtimes)
+    hooks = (_proc_hook(container, stage),) if has_view else ()
+    if hold is None or not hold.can_be_written:
+        return hooks
+    env, why = (*_HOOK_ENV, *hold.hook_env), "records its hold on them"
+    # In a user namespace of its own, a createContainer hook is a user who may not write the hold.
+    if hooks and hooks[0].stage == "createContainer" and not container.has_user_namespace:
+        shell, flag, script, *words = hooks[0].args or ()
+        args = (shell, flag, hook_script("createContainer") + script, *words)
+        return (hooks[0]._replace(args=args, env=env, reason=f"{hooks[0].reason}, and {why}"),)
+    # `oci.remains` knows our hooks by a last argument in the stage.
+    args = ("sh", "-c", hook_script("createRuntime") + _READ_STDIN, stage.path)
+    return (*hooks, Hook("createRuntime", "/bin/sh", args, env, reason="records its hold on its GPUs"))
 
 
 def _proc_hook(container: Container, stage: Stage) -> Hook:

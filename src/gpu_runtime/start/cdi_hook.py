@@ -10,6 +10,8 @@ from gpu_runtime.node.devices import UVM
 from gpu_runtime.node.model import Node
 from gpu_runtime.oci import spec as specs
 from gpu_runtime.oci.bundle import Bundle
+from gpu_runtime.oci.names import container_name
+from gpu_runtime.oci.pods import pod_container
 from gpu_runtime.plan.devices import is_alias
 from gpu_runtime.plan.image import DRIVER_DIRS
 from gpu_runtime.request.model import Requested
@@ -18,12 +20,16 @@ from gpu_runtime.start.live import apply_live
 from gpu_runtime.start.log import log_grant
 from gpu_runtime.start.pipeline import decide
 from gpu_runtime.start.progress import Progress
+from gpu_runtime.start.request import settings_for_pods
 
 
 def finish_cdi(bundle: Bundle, pid: int, settings: Settings, progress: Progress) -> None:
     """Adds the links, the linker cache, the sockets and the /proc view, for the GPUs that the engine chose."""
     progress.log_file = settings.log_file
+    progress.container_name = container_name(bundle.spec, progress.container_id)
     container = bundle.container()
+    if settings.sharing_policy != "shared" and pod_container(bundle.spec):
+        settings = settings_for_pods(settings)
     entries = {
         specs.get(entry, "path", str): entry for entry in specs.items(bundle.spec, "linux.devices", dict)
     }
@@ -37,7 +43,7 @@ def finish_cdi(bundle: Bundle, pid: int, settings: Settings, progress: Progress)
     )
 
     with Ldconfig(early=settings.linker_cache == "ldconfig") as ldconfig:
-        decision = decide(request, container._replace(volumes=tuple(volumes)), settings, progress)
+        decision = decide(request, container._replace(volumes=tuple(volumes)), settings, progress, pid=pid)
         _check_numbers(entries, decision.node)
         planned = decision.plan.devices
         given = tuple(device for device in planned if device.node.path in paths)

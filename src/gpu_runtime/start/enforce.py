@@ -29,6 +29,8 @@ def hold_to_allocation(
     requested: Requested, pod: PodContainer, env: dict[str, str], settings: Settings, warnings: list[str]
 ) -> Requested:
     """Gives what the container gets. Under the policy `warn` that is all it asked for, with a warning."""
+    if requested.request and requested.request.count:
+        requested = _any_as_allocation(requested, requested.request, pod, settings, warnings)
     if settings.allocation_policy == "ignore" or (
         pod.namespace and pod.namespace in settings.exempt_namespaces
     ):
@@ -50,6 +52,20 @@ def hold_to_allocation(
             f"{outcome if enforcing else 'With kubernetes.allocation-policy: enforce, it would not get that'}."
         )
     return allowed if enforcing else requested
+
+
+def _any_as_allocation(
+    requested: Requested, request: Request, pod: PodContainer, settings: Settings, warnings: list[str]
+) -> Requested:
+    """Reads `any` as the pod's allocation, under every policy. To choose would take a GPU from the scheduler."""
+    ids = parse_ids(list(read_allocation(pod, settings).ids), _SOURCE)
+    if ids is None:
+        warnings.append(
+            f"in a pod, `{request.ids[0].text}` means what the device plugin allocated, which for this container "
+            f"of pod {pod.uid} is nothing. Ask for nvidia.com/gpu in its resources."
+        )
+        return requested._replace(request=None, was_withheld=True)
+    return requested._replace(request=request._replace(source=_SOURCE, ids=ids))
 
 
 def read_allocation(pod: PodContainer, settings: Settings) -> Allocation:

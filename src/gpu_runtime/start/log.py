@@ -101,6 +101,7 @@ def _log(progress: Progress, event: str, level: str, **fields: object) -> None:
         "level": level,
         "timestamp": _now(precise=True),
         "container": progress.container_id,
+        "name": progress.container_name or None,
         "via": progress.way_in,
         "request": asked,
         **fields,

@@ -12,18 +12,21 @@ from gpu_runtime.container.linker.cache import choose_method
 from gpu_runtime.container.linker.ldconfig import find_ldconfig
 from gpu_runtime.linux import files
 from gpu_runtime.linux.confined import Root
+from gpu_runtime.node import holds
 from gpu_runtime.node.devices import create_nodes
 from gpu_runtime.node.driver.contents import SOCKETS
 from gpu_runtime.node.health_store import is_watcher
 from gpu_runtime.node.load import load_node, scope_of
-from gpu_runtime.node.model import Node
+from gpu_runtime.node.model import Accelerator, Node
 from gpu_runtime.oci.container import Container
 from gpu_runtime.plan.image import Image
 from gpu_runtime.plan.make import make_plan
-from gpu_runtime.plan.model import Device, Plan
+from gpu_runtime.plan.model import Device, Plan, Variable
 from gpu_runtime.plan.select import check_requirements, select_accelerators
-from gpu_runtime.request.model import Request
+from gpu_runtime.request.capabilities import only_monitors
+from gpu_runtime.request.model import MATCH, Request
 from gpu_runtime.request.requirements import unchecked
+from gpu_runtime.request.sources import VISIBLE_DEVICES
 from gpu_runtime.start.progress import Progress
 
 _MOST_OPEN_FILES = 2**24
@@ -50,17 +53,29 @@ def decide(
     *,
     dry_run: bool = False,
     load_modules: bool = True,
+    pid: int = 0,
 ) -> Decision:
-    """Plans what a container gets, and refuses a request that this node or this image cannot meet."""
+    """Plans what a container gets and holds its GPUs, or refuses a request that this node or image cannot meet.
+
+    `pid` is the container's first process, if that exists already.
+    """
     warnings = progress.warnings
     is_watching = is_watcher((volume.source for volume in container.volumes), settings)
-    node = progress.node = load_node(
-        settings,
-        scope_of(request)._replace(health=not is_watching),
-        warnings,
-        change_host=load_modules and not dry_run,
-    )
-    accelerators = progress.accelerators = select_accelerators(request, node, warnings)
+    scope = scope_of(request)._replace(health=not is_watching)
+    if request.count and request.match:
+        from gpu_runtime.request.match import parse_match
+
+        scope = scope._replace(mig=parse_match(request.match).wants_mig)
+    node = progress.node = load_node(settings, scope, warnings, change_host=load_modules and not dry_run)
+    is_monitor = is_watching or only_monitors(request, container.env)
+    holder = holds.Holder(progress.container_id, progress.container_name, pid, not (is_monitor or dry_run))
+    accelerators = _take_gpus(request, node, settings, holder, progress, is_monitor=is_monitor)
+    if not is_monitor and (uuids := holds.uuids_of(accelerators)):
+        progress.hold = holds.draft_hold(
+            settings.host_root, uuids, holder.name, as_root=container.started_by_real_root
+        )
+        if holder.takes_hold and not request.count and settings.sharing_policy == "shared":
+            holds.hold_shared(settings.host_root, progress.hold, holder)
     try:
         check_requirements(request, node, accelerators)
     except Refusal as refusal:
@@ -71,6 +86,9 @@ def decide(
     if root and request.wants_graphics:
         image = with_vulkan_manifests(root, image)
     plan = make_plan(request, accelerators, node, image, settings)
+    if request.count:
+        chosen = ",".join(accelerator.uuid for accelerator in accelerators)
+        plan = plan._replace(env=(*plan.env, Variable(VISIBLE_DEVICES, chosen, f"`any` chose {chosen}")))
     warnings += (*plan.warnings, *_slow_nvml(plan, container))
     if settings.ldconfig:
         find_ldconfig(settings)  # refuses a mistake in that setting now, before the rootfs has changed
@@ -78,6 +96,31 @@ def decide(
         progress.linker_cache = choose_method(root, plan, image, settings)
         settings = settings._replace(linker_cache=progress.linker_cache.method)
     return Decision(settings, container, node, root, image, plan)
+
+
+def _take_gpus(
+    request: Request,
+    node: Node,
+    settings: Settings,
+    holder: holds.Holder,
+    progress: Progress,
+    *,
+    is_monitor: bool,
+) -> tuple[Accelerator, ...]:
+    """Finds the GPUs that the request names, or chooses free ones. Those that must be its alone are reserved."""
+    if request.count:
+        from gpu_runtime.start.reserve import reserve_any
+
+        progress.accelerators = reserve_any(request, node, settings, holder)
+        return progress.accelerators
+    if request.match.strip():
+        progress.warnings.append(f"{MATCH} is ignored, because it only limits what `any` chooses.")
+    progress.accelerators = select_accelerators(request, node, progress.warnings)
+    if settings.sharing_policy == "exclusive" and holds.uuids_of(progress.accelerators) and not is_monitor:
+        from gpu_runtime.start.reserve import reserve_named
+
+        reserve_named(request, progress.accelerators, node, settings, holder)
+    return progress.accelerators
 
 
 def _slow_nvml(plan: Plan, container: Container) -> list[str]:

@@ -31,7 +31,7 @@ def prestart(bundle: Bundle, pid: int, config: str, progress: Progress) -> None:
         from gpu_runtime.start.live import apply_live
         from gpu_runtime.start.pipeline import decide
 
-        decision = decide(request, bundle.container(), settings, progress)
+        decision = decide(request, bundle.container(), settings, progress, pid=pid)
         devices = decision.plan.devices
         label = specs.get(bundle.spec, "linux.mountLabel", str)
         apply_live(decision, pid, ldconfig, progress.warnings, placed=devices, allowed=devices, label=label)

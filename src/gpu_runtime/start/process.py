@@ -9,6 +9,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.container.linker.ldconfig import Ldconfig
 from gpu_runtime.linux import files, identity
 from gpu_runtime.linux.mounts import read_mounts
+from gpu_runtime.node.holds import first_process
 from gpu_runtime.oci.container import Container, IdRange
 from gpu_runtime.plan.image import DRIVER_DIRS, Volume
 from gpu_runtime.request.model import Request
@@ -33,17 +34,19 @@ def grant_to_process(
     The caller may want to see to the `nodes` or the `cgroup` itself.
     """
     container = _container_of(os.path.realpath(rootfs), pid)
-    decision = decide(request, container, settings, progress, load_modules=settings.load_kernel_modules)
+    decision = decide(
+        request,
+        container,
+        settings,
+        progress,
+        load_modules=settings.load_kernel_modules,
+        pid=first_process(pid),
+    )
     devices = decision.plan.devices
     placed, allowed = devices if nodes else (), devices if cgroup else ()
     with Ldconfig(early=False) as ldconfig:
         apply_live(decision, pid, ldconfig, progress.warnings, placed=placed, allowed=allowed)
     log_grant(progress, decision.plan)
-
-
-def own_pid() -> int:
-    """Gives our pid as /proc counts it. A hook in the container's pid namespace still sees the host's /proc."""
-    return int(os.readlink("/proc/self"))
 
 
 def _container_of(rootfs: str, pid: int) -> Container:

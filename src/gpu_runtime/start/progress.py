@@ -9,6 +9,7 @@ from gpu_runtime.request.model import Requested
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpu_runtime.container.linker.cache import Choice
+    from gpu_runtime.node.holds import Draft
     from gpu_runtime.node.model import Accelerator, Node
 
 
@@ -17,6 +18,7 @@ class Progress:
 
     def __init__(self, container_id: str, way_in: str) -> None:
         self.container_id = container_id
+        self.container_name = ""
         self.way_in = way_in
         self.began = time.monotonic()
         self.log_file = ""
@@ -24,5 +26,6 @@ class Progress:
         self.requested = Requested()
         self.node: Node | None = None
         self.accelerators: tuple[Accelerator, ...] | None = None
+        self.hold: Draft | None = None
         self.linker_cache: Choice | None = None
         self.warnings: list[str] = []

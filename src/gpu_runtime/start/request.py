@@ -11,7 +11,9 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.oci import spec as specs
 from gpu_runtime.oci.bundle import Bundle
 from gpu_runtime.oci.pods import container_annotations, is_sandbox, pod_container
-from gpu_runtime.request.model import Requested, RequestInput
+from gpu_runtime.request.capabilities import only_monitors
+from gpu_runtime.request.ids import any_of
+from gpu_runtime.request.model import Request, Requested, RequestInput
 from gpu_runtime.request.read import read_requested
 from gpu_runtime.start.progress import Progress
 
@@ -28,13 +30,35 @@ def read_bundle_request(
     settings = _settings_for(given, config)
     progress.log_file = settings.log_file
     progress.requested = read_requested(given, settings, progress.warnings)
-    if not progress.requested.is_empty and (pod := pod_container(bundle.spec)):
+    if progress.requested.is_empty:
+        return settings, progress.requested
+    from gpu_runtime.oci.names import container_name
+
+    progress.container_name = container_name(bundle.spec, progress.container_id)
+    if pod := pod_container(bundle.spec):
         from gpu_runtime.start.enforce import hold_to_allocation
 
+        settings = settings_for_pods(settings)
         progress.requested = hold_to_allocation(
             progress.requested, pod, given.env, settings, progress.warnings
         )
+    elif settings.indices_as_counts and (request := progress.requested.request):
+        progress.requested = progress.requested._replace(request=_as_count(request, given.env))
     return settings, progress.requested
+
+
+def settings_for_pods(settings: Settings) -> Settings:
+    """Turns `exclusive` off. The kubelet decides which containers of pods share a GPU."""
+    return settings._replace(sharing_policy="shared")
+
+
+def _as_count(request: Request, env: dict[str, str]) -> Request:
+    """Reads the indices 0 to N-1 as any:N. A monitor keeps its indices: it wants to see busy GPUs."""
+    keys = [device_id.key for device_id in request.ids]
+    if not keys or keys != list(map(str, range(len(keys)))) or only_monitors(request, env):
+        return request
+    source = f"{request.source}={','.join(keys)}, under sharing.indices-as-counts,"
+    return request._replace(source=source, ids=(any_of(len(keys)),))
 
 
 def _settings_for(given: RequestInput, config: str) -> Settings:

@@ -28,6 +28,8 @@ EXAMPLES = {
     "load-kernel-modules": ("false", False, "0"),
     "create-device-nodes": ("no", False, "never"),
     "create-imex-channels": ("false", False, "0"),
+    "sharing.policy": ("exclusive", "exclusive", "private"),
+    "sharing.indices-as-counts": ("true", True, "1"),
     "kubernetes.allocation-policy": ("enforce", "enforce", "deny"),
     "kubernetes.exempt-namespaces": ("[gpu-system]", ("gpu-system",), "[1]"),
     "kubernetes.checkpoint": ("/srv/checkpoint", "/srv/checkpoint", "checkpoint"),

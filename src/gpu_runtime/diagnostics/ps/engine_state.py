@@ -19,6 +19,7 @@ from gpu_runtime.diagnostics.ps.report import Pod, RunningContainer
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.files import list_names
 from gpu_runtime.linux.processes import Process, flag_values, last_value
+from gpu_runtime.oci.names import docker_directory
 
 _RUNTIMES = ("runc", "crun")
 _ENGINE_OF_NAMESPACE = {"moby": "docker", "k8s.io": "cri"}
@@ -187,11 +188,8 @@ def _in_pod(
 
 
 def _with_docker_names(container: RunningContainer, spec: Any) -> RunningContainer:
-    # The container's /etc/hostname gives away where the data root is.
-    tail = f"/containers/{container.id}"
-    parents = (os.path.dirname(_field(mount, str, "source")) for mount in _field(spec, list, "mounts"))
-    directory = next((parent for parent in parents if parent.endswith(tail)), f"/var/lib/docker{tail}")
-    stored = _read_json(f"{directory}/config.v2.json")
+    sources = [_field(mount, str, "source") for mount in _field(spec, list, "mounts")]
+    stored = _read_json(f"{docker_directory(container.id, sources)}/config.v2.json")
     container = container._replace(name=_field(stored, str, "Name").removeprefix("/"))
     if container.name.startswith("k8s_"):  # cri-dockerd's
         labels = _field(stored, dict, "Config", "Labels")

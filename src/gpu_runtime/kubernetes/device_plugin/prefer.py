@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from operator import add
 
 from gpu_runtime.kubernetes.device_plugin.resources import DevicesById
-from gpu_runtime.node.nvml.topology import Links, score
-
-# Enough for any request among 8 GPUs. Beyond it, sets are grown from the most promising devices.
-_MOST_SETS_TRIED = 70
-_SEEDS = 4
+from gpu_runtime.node.model import Links
+from gpu_runtime.plan.connected import Connections
 
 
 class Chooser:
     """Answers GetPreferredAllocation for one resource.
 
-    Inside, an accelerator is its number in `accelerators`, and a pair's score says how well the two are connected.
+    Inside, an accelerator is its number in `accelerators`.
     """
 
     def __init__(self, devices: DevicesById, links: Links, policy: str) -> None:
@@ -30,10 +25,7 @@ class Chooser:
         self._ranks = {device_id: rank for rank, device_id in enumerate(devices)}
         self._replicas = Counter(self._numbers.values())
         self._packed = policy == "packed"
-        self._scores = [
-            [0 if first is second else score(links, first.gpu, second.gpu) for second in self.accelerators]
-            for first in self.accelerators
-        ]
+        self._connections = Connections(self.accelerators, links)
 
     def choose(self, available: Iterable[str], required: Iterable[str], size: int) -> list[str]:
         """Gives `size` ids, or as many as can be had. It never refuses, which would get the pod rejected for good."""
@@ -49,49 +41,14 @@ class Chooser:
         if len(self._replicas) < len(self._numbers):
             return chosen + self._choose_replicas(free, held, count)
         ids = {self._numbers[device_id]: device_id for device_id in free}
-        return chosen + [ids[number] for number in sorted(self._best_set(list(ids), held, count))]
-
-    def _best_set(self, free: list[int], held: list[int], count: int) -> Sequence[int]:
-        """Chooses the best connected set. Among equals, it takes the fewest links from those left free."""
-        scores = self._scores
-        links_to_free = {number: sum(map(scores[number].__getitem__, free)) for number in free}
-        affinity = self._affinity(held)
-
-        def merit(numbers: Sequence[int]) -> tuple[int, int]:
-            total = cost = 0
-            for position, number in enumerate(numbers):
-                total += affinity[number] + sum(map(scores[number].__getitem__, numbers[:position]))
-                cost += links_to_free[number]
-            return total, -cost
-
-        if count == 1 or math.comb(len(free), count) <= _MOST_SETS_TRIED:
-            return max(itertools.combinations(free, count), key=merit)
-        free = sorted(free, key=links_to_free.__getitem__)
-        seeds = sorted(free, key=lambda seed: (-affinity[seed], -max(map(scores[seed].__getitem__, free))))
-        return max((self._grow_set(seed, free, affinity, count) for seed in seeds[:_SEEDS]), key=merit)
-
-    def _affinity(self, held: list[int]) -> list[int]:
-        """Gives each accelerator's total score with those that the container has already."""
-        affinity = [0] * len(self._scores)
-        for number in set(held):
-            affinity = list(map(add, affinity, self._scores[number]))
-        return affinity
-
-    def _grow_set(self, seed: int, free: list[int], affinity: list[int], count: int) -> list[int]:
-        """Grows a set from one accelerator, by adding whichever is best connected to it so far."""
-        numbers, rest = [seed], list(free)
-        while len(numbers) < count:
-            rest.remove(numbers[-1])
-            affinity = list(map(add, affinity, self._scores[numbers[-1]]))
-            numbers.append(max(rest, key=affinity.__getitem__))
-        return numbers
+        return chosen + [ids[number] for number in sorted(self._connections.best_set(list(ids), held, count))]
 
     def _choose_replicas(self, free: list[str], held: list[int], count: int) -> list[str]:
         """Chooses replicas one at a time, by the policy: from the least used accelerator, or from the most."""
         left: dict[int, list[str]] = {}
         for device_id in free:
             left.setdefault(self._numbers[device_id], []).append(device_id)
-        mine, affinity = Counter(held), self._affinity(held)
+        mine, affinity = Counter(held), self._connections.affinity(held)
 
         def rank(number: int) -> tuple[int, ...]:
             in_use = self._replicas[number] - len(left[number])
@@ -105,6 +62,6 @@ class Chooser:
             if not left[number]:
                 del left[number]
             if not mine[number]:
-                affinity = list(map(add, affinity, self._scores[number]))
+                affinity = list(map(add, affinity, self._connections.scores[number]))
             mine[number] += 1
         return chosen
