@@ -102,3 +102,10 @@ def test_a_word_that_names_no_container_and_no_bundle_is_refused(launcher):
     result = launcher.ctl("explain", "no-such-container")
     assert result.returncode == 1
     assert "nor the name or id of a running container" in result.stderr
+
+
+def test_it_knows_of_gpus_from_anothers_cdi_spec(launcher, make_bundle):
+    control = bind_mount("/dev/null", "/dev/nvidiactl")
+    bundle = make_bundle(env={"NVIDIA_VISIBLE_DEVICES": "void"}, mounts=[control])
+
+    assert "its engine has given it" in explained(launcher, bundle.path)["no_request"]

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -87,3 +88,33 @@ def test_the_refusal_names_core_libraries_of_another_user(node):
     refusal = Caller().run(CTL, "list", env=environment(node)).stderr
 
     assert f"libcuda.so.{node.driver_version} (uid 1000)" in refusal and "chown" in refusal
+
+
+# Takes the directory for the root, as a system container does its own.
+DOCKERS_FILE = """
+import os, sys
+from gpu_runtime.install.engines import ENGINES
+os.chroot(sys.argv[1])
+print(ENGINES["docker"].default_path())
+"""
+
+
+@pytest.mark.parametrize(
+    ("owner", "file"), [(0, "/etc/docker"), (NOBODY, "/xdg/docker")], ids=["system", "rootless"]
+)
+def test_root_of_a_user_namespace_edits_the_systems_engine_if_it_owns_the_system(workdir, owner, file):
+    (workdir / "proc").mkdir()
+    os.chown(workdir, owner, -1)
+    script = f'mount --rbind /proc {workdir}/proc; exec "$@"'
+    inside = ("unshare", "--map-root-user", "--mount", "sh", "-ec", script, "sh")
+
+    result = Caller().run(
+        *inside,
+        sys.executable,
+        "-c",
+        DOCKERS_FILE,
+        workdir,
+        env={"PATH": "/usr/bin:/bin", "XDG_CONFIG_HOME": "/xdg"},
+    )
+
+    assert result.stdout == f"{file}/daemon.json\n", result.stderr

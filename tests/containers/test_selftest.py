@@ -66,6 +66,16 @@ def test_on_a_simulated_node_it_says_that_no_kernel_ran(node, launcher, workdir)
     assert "cuInit" in report["cuda_seconds"]["cdi.user"]
 
 
+@pytest.mark.private
+@pytest.mark.node("mixed")
+def test_healthy_gpus_do_not_bury_what_nvidia_smi_says_of_a_lost_one(node, in_sandbox):
+    node.set_fault(1, "lost")
+
+    cause = run(node.config, "discovery", "nvidia-smi")[1]["nvidia-smi"].cause
+
+    assert cause.startswith("nvidia-smi -L failed: Unable to") and node.gpus[0].uuid not in cause
+
+
 def test_it_passes_when_the_kernel_computes_in_a_container(node, runtime, swap_library):
     swap_library("InterpretingCuda(real)")
 

@@ -94,6 +94,13 @@ def _why_no_request(bundle: Bundle, progress: Progress) -> str:
     hooks = specs.items(bundle.spec, "hooks.createRuntime", dict)
     if any(specs.get(hook, "args", list)[-1:] == [HOOK_VERB] for hook in hooks):
         return "its engine has given it GPUs through CDI, which `gpu-runtime-ctl ps` shows"
+    # Another's CDI spec, such as NVIDIA's, leaves no hook of ours. Nodes come as mounts under a rootless engine.
+    paths = [specs.get(node, "path", str) for node in specs.items(bundle.spec, "linux.devices", dict)]
+    paths += [specs.get(mount, "destination", str) for mount in specs.items(bundle.spec, "mounts", dict)]
+    if "/dev/nvidiactl" in paths and not progress.requested.was_withheld:
+        return (
+            "its engine has given it NVIDIA's devices, as through CDI. `gpu-runtime-ctl ps` shows which GPUs"
+        )
     if progress.requested.was_withheld:
         return "it asks for GPUs, but may not have them"
     if VISIBLE_DEVICES in progress.env:

@@ -68,7 +68,7 @@ def _running(engine: Engine) -> Iterator[Monitored]:
         if process.name not in _MONITORS or process.is_nested():
             continue
         # A user's files govern only that user's containers.
-        is_governed = identity.is_real_root() or process.uid() == os.getuid()
+        is_governed = identity.is_system_root() or process.uid() == os.getuid()
         if is_governed and (container := engine.monitored_by(process.arguments())):
             yield container
 

@@ -218,6 +218,14 @@ def _remove_entries(
     if after != current:
         changeset.engines.append(EngineReport(engine, path, True, ENGINES[engine].restart_command(config)))
         changeset.warnings += _stranded_default(ENGINES[engine], config, path, current, after)
+        changeset.warnings += _lost_name(ENGINES[engine], path, current, after)
+
+
+def _lost_name(engine: Engine, path: str, before: bytes | None, after: bytes | None) -> list[str]:
+    """Gives the engine's warning, if it has one and a runtime's name goes from the file."""
+    if engine.removal_warning and engine.programs_in(path, before).keys() - engine.programs_in(path, after):
+        return [engine.removal_warning]
+    return []
 
 
 def _sparing_dockers_containers(

@@ -38,6 +38,14 @@ def is_real_root() -> bool:
     return os.geteuid() == 0 and not in_user_namespace()
 
 
+def is_system_root() -> bool:
+    """Whether we are root of the system that we see: the host, or a system container such as LXD's.
+
+    Under a rootless engine we are uid 0 too, but someone else owns the root directory.
+    """
+    return is_real_root() or (in_user_namespace() and os.geteuid() == 0 and os.stat("/").st_uid == 0)
+
+
 def can_traverse(directory: str, uid: int, gid: int) -> bool:
     """Whether that user can reach `directory` and enter it, judging by the mode bits."""
     path = os.path.realpath(directory)

@@ -229,3 +229,9 @@ def test_crio_is_asked_whether_it_would_heed_the_edit(host):
     host.have_crio("1.33.0", config='cat "$2"')
     host.install("crio")
     assert host.reached("crio") == "crun"
+
+
+def test_uninstall_warns_that_podmans_stopped_containers_lose_their_runtime(host):
+    host.use("podman", "crun")
+    host.install("podman")
+    assert "a stopped Podman container" in host.uninstall("podman", "--dry-run")

@@ -78,7 +78,10 @@ def check_confinement(bench: Bench, way: str) -> str:
     On a machine with one GPU, only the second has a real GPU to be refused.
     """
     if not identity.is_real_root():
-        raise CannotRun("device rules are applied only to the containers of the host's root", _AS_ROOT)
+        raise CannotRun(
+            "device rules are applied only to the containers of the host's root",
+            "Run selftest as root, on the host.",
+        )
     chosen, gpus = bench.chosen, [gpu for gpu in bench.node.gpus if gpu_path(gpu) in bench.node.devices.nodes]
     others = [gpu for gpu in gpus if gpu != chosen.gpu]
     has_smi = nvidia_smi.find_program(bench.node) is not None

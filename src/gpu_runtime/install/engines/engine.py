@@ -142,6 +142,8 @@ class Engine(ABC):
     entry_kind: type = dict
     calls_nvidia_hook = False
     """Whether it serves `--gpus` by seeking nvidia-container-runtime-hook on its PATH."""
+    removal_warning = ""
+    """What the loss of our entry costs that no check can see."""
     drain_advice = "Stop them"
     """How to be rid of running containers, as the start of a sentence."""
 
@@ -160,7 +162,7 @@ class Engine(ABC):
 
     def default_path(self) -> str:
         """Gives the file to edit unless one is named: the system's for root, the rootless engine's for others."""
-        rootless = self.user_path and not identity.is_real_root()
+        rootless = self.user_path and not identity.is_system_root()
         return user_config(self.user_path) if rootless else self.system_path
 
     def restart_command(self, path: str) -> str:

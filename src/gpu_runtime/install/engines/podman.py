@@ -35,6 +35,10 @@ class Podman(Engine):
     system_path = "/etc/containers/containers.conf.d/99-gpu-runtime.conf"
     user_path = "containers/containers.conf.d/99-gpu-runtime.conf"
     drain_advice = "Remove them (`podman rm --force`)"
+    removal_warning = (
+        "a stopped Podman container that was created under our runtime cannot start without that entry. "
+        "Create it again, or run `install --engine podman` to get the entry back."
+    )
 
     def default_path(self) -> str:
         only = os.environ.get("CONTAINERS_CONF")
