@@ -30,7 +30,7 @@ class ApiServer(ThreadingHTTPServer):
         self.slices, self.claims, self.events = {}, {}, []
         self.node_events, self.node_requests = [], []
         self.node = {"metadata": {"name": NODE, "uid": "node-uid", "resourceVersion": "0"}}
-        self.nodes_forbidden = self.events_forbidden = False
+        self.nodes_forbidden = self.events_forbidden = self.has_taints = False
         self.recorded, self.conditions, self.condition_patches = {}, {}, 0
         self.changed = threading.Condition()
         self.down = self.closing = False
@@ -182,6 +182,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.create_event(f"{urlsplit(self.path).path}/{metadata['name']}", document)
         if len(document["spec"].get("devices", ())) > 128 or document["kind"] != "ResourceSlice":
             return self.answer(422)
+        # As dropDisabledFields does, in Kubernetes' pkg/registry/resource/resourceslice/strategy.go.
+        for device in () if self.server.has_taints else document["spec"].get("devices", ()):
+            device.pop("taints", None)
+        if "dryRun" in parse_qs(urlsplit(self.path).query):
+            return self.answer(201, document)
         with self.server.changed:
             if self.command == "PUT" and metadata["name"] not in self.server.slices:
                 return self.answer(404)

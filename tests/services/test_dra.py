@@ -33,7 +33,7 @@ def test_gpus_and_mig_devices_are_published_and_prepared_under_nvidias_names(nod
     assert (site.info.type, site.info.name, site.info.supported_versions) == (
         "DRAPlugin",
         DRIVER,
-        ["v1.DRAPlugin"],
+        ["v1.DRAPlugin", "v1alpha1.DRAResourceHealth"],
     )
     [document] = site.api.slices.values()
     assert document["metadata"]["ownerReferences"][0]["uid"] == "node-uid"
@@ -163,7 +163,7 @@ def test_state_is_never_trusted_over_the_node_and_a_corrupt_file_is_set_aside(si
     assert site.refusal(successor) == ""
     assert not any(site.unprepare(*claims, successor))
     assert site.leftovers() == []
-    assert site.api.writes == 1
+    assert site.api.writes == 2  # one for each of the two starts
 
 
 # A way of sharing that changes something: a file stands for the device's setting.

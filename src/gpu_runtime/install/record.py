@@ -186,6 +186,15 @@ def load_record(bin_dir: str) -> InstallRecord:
         ) from error
 
 
+def files_edited_for(data: bytes, engines: tuple[str, ...]) -> list[str]:
+    """Lists the files of these engines that a record names. One that cannot be read names none."""
+    try:
+        edited = check(json.loads(data), _RECORD)[0]
+    except (ValueError, RecursionError):
+        return []
+    return [path for path, file in edited.items() if file.engine in engines]
+
+
 def note_directories(record: InstallRecord, paths: list[str]) -> None:
     """Adds to the record the directories that writing these paths will create."""
     created = (directory for path in paths for directory in missing_directories(path))

@@ -196,11 +196,11 @@ class Cluster:
             ):
                 yield
 
-    def save_slice(self, document: Object) -> Object:
-        """Replaces a slice, or creates it if it has no name yet. Gives it as it was stored."""
+    def save_slice(self, document: Object, *, dry_run: bool = False) -> Object:
+        """Replaces a slice, or creates it if it has no name yet. Gives it as it was, or would be, stored."""
         with _asking("write a ResourceSlice"):
             write: Any = self._client.replace if "name" in document["metadata"] else self._client.create
-            return dict(write(_Slice(document)))
+            return dict(write(_Slice(document), dry_run=dry_run))
 
     def delete_slice(self, name: str) -> None:
         with _asking(f"delete the ResourceSlice {name}"):

@@ -106,6 +106,7 @@ class DraEndpoint:
         self.registrations = 0
         self._driver, self._on_registered = names.driver, on_registered
         self._retry_at = float("inf")
+        self._versions = ["v1.DRAPlugin"]
         self._service = ServedSocket(
             os.path.join(names.directory(root), "dra.sock"),
             f"{dra.DESCRIPTOR.package}.DRAPlugin",
@@ -123,6 +124,16 @@ class DraEndpoint:
             _CURE,
             make_dir=True,
         )
+
+    def add_service(self, service: str, methods: Methods) -> None:
+        """Offers the kubelet an optional service. Call it before `keep_registered`."""
+        self._service.add_service(service, methods)
+        self._versions.append(service)
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether the driver's socket is ours, and not that of another driver of the same name."""
+        return self._service.is_served()
 
     def keep_registered(self) -> None:
         """Makes the registration socket anew if a socket has gone, or a while after the kubelet said no."""
@@ -148,7 +159,7 @@ class DraEndpoint:
             type="DRAPlugin",
             name=self._driver,
             endpoint=self._service.path,
-            supported_versions=["v1.DRAPlugin"],
+            supported_versions=self._versions,
         )
 
     def _notified(

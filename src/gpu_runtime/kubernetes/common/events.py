@@ -85,6 +85,11 @@ class EventRecorder:
             except queue.Full:
                 self.outcomes["dropped"] += 1
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether all that was recorded has been sent or dropped."""
+        return not self._waiting.unfinished_tasks
+
     def _run(self) -> None:
         allowance, counted_at = float(_BURST), time.monotonic()
         while True:
@@ -93,6 +98,7 @@ class EventRecorder:
             allowance, counted_at = min(allowance + (now - counted_at) * _PER_SECOND, _BURST) - 1, now
             time.sleep(max(-allowance / _PER_SECOND, 0))
             self.outcomes["written" if self._deliver(event, moment) else "dropped"] += 1
+            self._waiting.task_done()
 
     def _deliver(self, event: _Event, moment: float) -> bool:
         """Tries until the API server has given its verdict, so that an Event outlasts an outage."""

@@ -52,6 +52,9 @@ class ServiceConfig:
     driver_root: str = ""
     dev_root: str = ""
     container_driver_root: str = ""
+    host_mount: str = ""
+    runtime_path: str = ""
+    check_runtime: bool = True
 
     @property
     def roots(self) -> Roots:
@@ -129,6 +132,12 @@ COMMON_OPTIONS = (
     Option("container_driver_root", "--driver-root-ctr-path --container-driver-root",
            "DRIVER_ROOT_CTR_PATH CONTAINER_DRIVER_ROOT", "flags.plugin.containerDriverRoot",
            path, "Where this service's container has the driver's root mounted."),
+    Option("host_mount", "--host-mount", "HOST_MOUNT", "", path,
+           "Where this service's container has the host's root mounted. It checks there that GPU pods can start."),
+    Option("runtime_path", "--runtime-path", "RUNTIME_PATH", "", path,
+           "The host's gpu-runtime, if it is in neither /usr/local/bin nor /usr/bin."),
+    Option("check_runtime", "--check-runtime", "CHECK_RUNTIME", "", boolean,
+           "Offer no GPU while the host's gpu-runtime cannot start pods. Default: true."),
 )
 # fmt: on
 

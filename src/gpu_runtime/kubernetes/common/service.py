@@ -11,6 +11,8 @@ Threads
 - Each gRPC socket has a pool of threads for the kubelet's calls, and the status port a thread for each request.
 - With access to the API server, `own_node` has a thread that watches the Node and sets `wake`, and one that
   patches it. `events` has one that sends what any thread records.
+- `reporter` has one that turns changes into Events and the Node's condition, and `audit` one that reads the
+  runtime's log.
 - A service may add its own to `threads`, as a DRA driver does for its ResourceSlices. If one of `threads` ends,
   so does the process.
 
@@ -38,26 +40,41 @@ from prometheus_client.registry import Collector
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.settings import Settings
+from gpu_runtime.install.launchers import WRAPPER
+from gpu_runtime.kubernetes.common.audit import Audit
 from gpu_runtime.kubernetes.common.events import EventRecorder
+from gpu_runtime.kubernetes.common.host_check import HostCheck, launcher_places
 from gpu_runtime.kubernetes.common.in_use import InUse
+from gpu_runtime.kubernetes.common.metrics import device_metrics
+from gpu_runtime.kubernetes.common.offered import NOTHING_TO_OFFER, Listed, Outage
 from gpu_runtime.kubernetes.common.options import ServiceConfig
 from gpu_runtime.kubernetes.common.ownership import Ownership
-from gpu_runtime.node.health.faults import FaultStore
-from gpu_runtime.node.health.monitor import Monitor, Targets
+from gpu_runtime.kubernetes.common.pod_finder import find_holders
+from gpu_runtime.kubernetes.common.reporter import Reporter, status_of
+from gpu_runtime.node.health.faults import Fault, FaultStore
+from gpu_runtime.node.health.monitor import VERSION_MISMATCH, Monitor, Targets
 from gpu_runtime.node.health.policy import read_policy
 from gpu_runtime.node.health_store import drain_of
-from gpu_runtime.node.model import Gpu
+from gpu_runtime.node.model import Accelerator, Gpu
 from gpu_runtime.node.nvml.client import nvml_libraries
-from gpu_runtime.service import process
+from gpu_runtime.service import process, roots
 from gpu_runtime.service.status import serve_status
 from gpu_runtime.service.watcher import NodeState, NodeWatcher, Observation
 
 if TYPE_CHECKING:
     from gpu_runtime.kubernetes.common.cluster import Cluster
+    from gpu_runtime.kubernetes.common.node_condition import NodeCondition
     from gpu_runtime.kubernetes.common.own_node import OwnNode
 
 _TICK_SECONDS = 0.25
 _SUBSCRIBE_SECONDS = 4
+FAREWELL_SECONDS = 2
+"""How long a service that is ending waits for the API server."""
+_DRIVER_UNUSABLE = Refusal(
+    "NVML cannot reach the NVIDIA driver",
+    cure="See whether `nvidia-smi` works on the node.",
+    code="node.no-driver",
+)
 
 Samples = Mapping[tuple[str, ...], int]
 """A metric's values, by the values of its labels."""
@@ -70,6 +87,8 @@ class Service(Collector):
     """Its command. With underscores, it is the prefix of its metrics."""
     stuck_after: float = 120
     """The seconds without progress after which /healthz fails."""
+    condition = ""
+    """The type of the Node's condition that it keeps, if it offers GPUs."""
 
     def __init__(
         self,
@@ -95,7 +114,19 @@ class Service(Collector):
         self.threads = [self.monitor.thread, *(self.own_node.threads if self.own_node else ())]
         self.events = EventRecorder(self.own_node.cluster if self.own_node else None, self.name)
         self.threads += self.events.threads
-        self.notices = process.Notices()
+        self.blocker: Refusal | None = None
+        """Why the node can start no GPU pod, whatever its GPUs' health."""
+        self.outage: Outage | None = None
+        """Why nothing is offered: the blocker, or a reason of the service's own."""
+        mount = config.host_mount
+        self._host = HostCheck(mount) if config.check_runtime else None
+        self._runtime_path, self._own_log = config.runtime_path, "" if mount else settings.log_file
+        self.reporter = Reporter(
+            self.events, self._own_condition(), lambda: find_holders(settings.kubelet_root_dir, mount)
+        )
+        self.audit = Audit(self.events, mount, self._runtime_log)
+        self.threads += [self.reporter.thread, self.audit.thread]
+        self.notices, self._host_notices = process.Notices(), process.Notices()
         self._offered, self._drains = Targets(), self.faults.drains
         self._listen, self._hung_up = config.listen, False
         self._progress_at = time.monotonic()
@@ -111,6 +142,16 @@ class Service(Collector):
             message = f"{refusal} Until then, the Node's labels are neither read nor written."
             structlog.get_logger().warning("warning", message=message)
             return None
+
+    def _own_condition(self) -> NodeCondition | None:
+        if not (self.own_node and self.condition):
+            return None
+        from gpu_runtime.kubernetes.common.node_condition import NodeCondition
+
+        return NodeCondition(self.own_node, self.condition)
+
+    def _runtime_log(self) -> str:
+        return self._host.settings.log_file if self._host and self._host.settings else self._own_log
 
     @abstractmethod
     def reconcile(self, observation: Observation) -> None:
@@ -131,6 +172,32 @@ class Service(Collector):
     def find_in_use(self, gpus: list[Gpu]) -> InUse:
         """Finds those of `gpus` that pods still have from another service. One that offers GPUs overrides it."""
         return {}
+
+    def listed(self) -> Sequence[Listed]:
+        """Gives all that it would offer if all were healthy. Any thread may call it."""
+        return ()
+
+    def why_nothing_offered(self) -> str:
+        """Gives the service's own reason for offering nothing, or an empty string."""
+        return ""
+
+    def needed_launcher(self) -> tuple[str, str]:
+        """Gives the name of the host's launcher that its pods need, and the path that the operator gave, if any."""
+        return WRAPPER, ""
+
+    def fault_of(self, accelerator: Accelerator) -> Fault | None:
+        """Says why an accelerator is not to be offered: its own fault, or the node's."""
+        if blocker := self.blocker:
+            return Fault("the driver is not usable" if blocker.step == "node" else "GPU pods cannot start")
+        return self.faults.fault_of(*accelerator)
+
+    def why_none_usable(self) -> str:
+        """Says why no pod could be given any of what is listed, or gives an empty string."""
+        if blocker := self.blocker:
+            return str(blocker)
+        faults = [self.fault_of(entry.accelerator) for entry in self.listed()]
+        reasons = dict.fromkeys(fault.reason for fault in faults if fault)
+        return f"none of its devices is healthy: {'; '.join(reasons)}." if faults and all(faults) else ""
 
     def run(self) -> None:
         """Serves until SIGTERM, SIGINT or SIGQUIT."""
@@ -153,11 +220,73 @@ class Service(Collector):
                     self.watcher.refresh()
                     self.reload()
                 self._follow_host_faults()
-                self.reconcile(self.watcher.observation)
+                observation = self._check_node(self.watcher.observation)
+                self.reconcile(observation)
+                self._report(observation)
                 self.note_progress()
                 self.wake.wait(_TICK_SECONDS)
         finally:
+            self.reporter.close()
             self.close()
+            self._finish_reports()
+
+    def _check_node(self, observation: Observation) -> Observation:
+        """Sets `blocker`, and gives the observation with what is known of the host's driver."""
+        on_host = None
+        if self._host:
+            name, given = self.needed_launcher()
+            self._host.refresh(launcher_places(name, given or self._runtime_path))
+            on_host = self._host.problem
+        self._host_notices.say([str(on_host or "")])
+        refusal = observation.refusal
+        if not (observation.driver_gone or (refusal and refusal.step == "configuration")):
+            refusal = None
+        if observation.state and roots.is_granted(observation.state.node):
+            self._end_if_driver_was_reloaded(observation.state.node.driver.version)
+            # Its own view of procfs is fixed, so only NVML can tell.
+            refusal = refusal or (_DRIVER_UNUSABLE if self.monitor.driver_error else None)
+        self.blocker = on_host or refusal
+        if on_host and on_host.step == "node":
+            # The service then lets go of the GPUs, so that the module can be unloaded.
+            return observation._replace(refusal=on_host, driver_gone=True)
+        return observation
+
+    def _end_if_driver_was_reloaded(self, given: str) -> None:
+        """Ends a service whose container was given a driver that is no longer loaded. Its next one gets the new."""
+        loaded, is_stale = None, self.monitor.driver_error == VERSION_MISMATCH
+        if self._host and self._host.mount:
+            loaded = self._host.driver_version
+            is_stale = loaded not in (None, given)
+        if is_stale:
+            cause = (
+                f"this container has the libraries of driver {given}, but {loaded or 'another'} is now loaded"
+            )
+            self.events.record("DriverReloaded", f"{self.name} restarts, since {cause}.", warning=False)
+            raise Refusal(
+                cause, cure="It ends, so that the kubelet starts it anew.", code="node.driver-reloaded"
+            )
+
+    def _report(self, observation: Observation) -> None:
+        accelerators = [entry.accelerator for entry in self.listed()]
+        refusal = self.blocker or (
+            None if accelerators or observation == Observation() else observation.refusal
+        )
+        if refusal:
+            self.outage = Outage(refusal.code, str(refusal))
+        else:
+            own = self.why_nothing_offered()
+            self.outage = Outage(NOTHING_TO_OFFER, own) if own else None
+        # A GPU that had failed before it could be described is in no list.
+        present = {accelerator.gpu.bus_id for accelerator in accelerators}
+        accelerators += [
+            Accelerator(gpu) for gpu in self._offered.gpus if gpu.fault and gpu.bus_id not in present
+        ]
+        self.reporter.update(status_of(accelerators, self.faults, self.outage))
+
+    def _finish_reports(self) -> None:
+        deadline = time.monotonic() + FAREWELL_SECONDS
+        while (self.reporter.thread.is_alive() or not self.events.is_idle) and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def _note_hangup(self, *_: object) -> None:
         self._hung_up = True
@@ -213,6 +342,15 @@ class Service(Collector):
         yield self.gauge(
             "gpus_withheld", "GPUs that another service or its pods have.", len(self.ownership.withheld)
         )
+        is_valid = not (self.blocker and self.blocker.step == "configuration") and self.has_valid_config()
+        yield self.gauge("config_valid", "Whether the configuration files are those in force.", is_valid)
+        outcomes: Samples = {(result,): count for result, count in self.events.outcomes.items()}
+        yield self.counter("events", "Events that were recorded.", outcomes, "result")
+        yield from device_metrics(self)
+
+    def has_valid_config(self) -> bool:
+        """Whether the service's own file, if it has one, is in force."""
+        return True
 
     def gauge(self, name: str, meaning: str, value: int | Samples, *labels: str) -> Metric:
         return _filled(GaugeMetricFamily(self._metric_name(name), meaning, labels=labels), value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from itertools import zip_longest
@@ -34,14 +35,19 @@ class Publisher:
         self._generation = 0
         self._stored: tuple[list[Object], list[Object]] = ([], [])
         """The last specs written, as sent and as stored: a server may respell or drop fields."""
-        self._wake = threading.Event()
+        self._keeps_taints: tuple[list[Object], bool] = ([], False)
+        """The last offer that had taints, and whether the API server would store them."""
+        self._wake, self._closing = threading.Event(), False
         self.threads = [
             threading.Thread(target=self._keep_published, name="slices", daemon=True),
             threading.Thread(target=self._watch, name="slice-watch", daemon=True),
         ]
 
     def offer(self, devices: list[Object]) -> None:
-        """Sets the devices that the slices should hold. Nothing is written before the first call."""
+        """Sets the devices that the slices should hold. Nothing is written before the first call.
+
+        One with `taints` is left out on a cluster that has no device taints.
+        """
         if devices != self._wanted:
             self._wanted = devices
             self._wake.set()
@@ -50,13 +56,22 @@ class Publisher:
         """Has the slices compared with the offer at once."""
         self._wake.set()
 
+    def withdraw(self, seconds: float) -> None:
+        """Deletes the slices as the driver ends, and waits that long for it. Prepared claims need none."""
+        self._closing = True
+        self._wake.set()
+        self.threads[0].join(seconds)
+
     def _keep_published(self) -> None:
         notices, failures = Notices(), 0
         while True:
             self._wake.clear()
+            if self._closing:
+                self._delete_all()
+                return
             try:
                 if self._wanted is not None:
-                    self._reconcile(self._wanted)
+                    self._reconcile(self._publishable(self._wanted))
                     self.problem, failures = "", 0
             except ClusterError as error:
                 failures += 1
@@ -69,6 +84,24 @@ class Publisher:
 
     def _watch(self) -> None:
         keep_watching(self._cluster.slice_changes, lambda _: self._wake.set())
+
+    def _delete_all(self) -> None:
+        # If this fails, the kubelet does it, 30 seconds after the driver's socket has gone.
+        with contextlib.suppress(ClusterError):
+            for document in self._cluster.slices():
+                self._cluster.delete_slice(document["metadata"]["name"])
+
+    def _publishable(self, devices: list[Object]) -> list[Object]:
+        """Leaves out the tainted devices, unless a dry run shows that the API server keeps taints.
+
+        Without the gate DRADeviceTaints it drops them silently, and so would offer a failed GPU.
+        """
+        tainted = [device for device in devices if "taints" in device]
+        if tainted and self._keeps_taints[0] is not devices:
+            trial = {"metadata": {"generateName": "taints-"}, "spec": self._specs(tainted[:1], 1)[0]}
+            stored = self._cluster.save_slice(trial, dry_run=True)
+            self._keeps_taints = devices, "taints" in stored["spec"]["devices"][0]
+        return [device for device in devices if self._keeps_taints[1] or "taints" not in device]
 
     def _reconcile(self, devices: list[Object]) -> None:
         """Rewrites the pool as a new generation, unless the API server has just what is wanted."""
@@ -95,6 +128,9 @@ class Publisher:
             self._cluster.save_slice({"metadata": metadata | owned, "spec": spec})["spec"]
             for spec, metadata in zip_longest(specs, reused, fillvalue=unnamed)
         ]
+        if _count_tainted(stored) < _count_tainted(specs):  # the gate has been turned off since the dry run
+            self._keeps_taints = self._keeps_taints[0], False
+            self._wake.set()
         self._stored = specs, stored
         for document in existing:
             if document["metadata"] not in reused:
@@ -111,3 +147,7 @@ class Publisher:
         pool = {"name": node, "generation": generation, "resourceSliceCount": len(parts)}
         spec = {"driver": self._cluster.driver, "nodeName": node, "pool": pool}
         return [spec | {"devices": part} if part else spec for part in parts]
+
+
+def _count_tainted(specs: list[Object]) -> int:
+    return sum("taints" in device for spec in specs for device in spec.get("devices", ()))

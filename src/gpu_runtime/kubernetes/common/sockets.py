@@ -43,12 +43,17 @@ class ServedSocket:
     ) -> None:
         """`cure` is for when the socket cannot be made."""
         self.path, self._cure, self._make_dir = path, cure, make_dir
-        self._handler = grpc.method_handlers_generic_handler(service, dict(methods))
+        self._handlers: list[Any] = []
+        self.add_service(service, methods)
         # A pool of its own, since the kubelet gives GetInfo one second, however many prepares are waiting.
         self._pool = ThreadPoolExecutor(_THREADS, "grpc")
         self._server: grpc.Server | None = None
         self._identity: tuple[int, int] | None = None
         """No other file can have it while the server listens."""
+
+    def add_service(self, service: str, methods: Methods) -> None:
+        """Has the socket answer for one more service, from the next `serve` on."""
+        self._handlers.append(grpc.method_handlers_generic_handler(service, dict(methods)))
 
     def is_served(self) -> bool:
         """Whether the file at `path` is the socket that we made."""
@@ -74,7 +79,7 @@ class ServedSocket:
             if self._make_dir:
                 os.makedirs(os.path.dirname(self.path), 0o750, exist_ok=True)
             _check_bindable(bound_path)
-            server = grpc.server(self._pool, [self._handler])
+            server = grpc.server(self._pool, self._handlers)
             server.add_insecure_port(f"unix:{bound_path}")
             server.start()
             self._server, self._identity = server, _identity_of(bound_path)

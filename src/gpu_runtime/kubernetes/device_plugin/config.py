@@ -72,10 +72,13 @@ class Config(ServiceConfig):
         return any(strategy.startswith("cdi-") for strategy in self.list_strategies)
 
     @property
+    def uses_only_cdi(self) -> bool:
+        return all(strategy.startswith("cdi-") for strategy in self.list_strategies)
+
+    @property
     def passes_nodes(self) -> bool:
         """Whether the kubelet is given device nodes. With CDI alone, the spec has them."""
-        only_cdi = all(strategy.startswith("cdi-") for strategy in self.list_strategies)
-        return self.pass_device_specs and not only_cdi
+        return self.pass_device_specs and not self.uses_only_cdi
 
     @property
     def features(self) -> list[str]:

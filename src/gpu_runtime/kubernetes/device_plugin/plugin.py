@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +12,12 @@ from prometheus_client.core import Metric
 
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.load import find_config, load_settings
+from gpu_runtime.install.launchers import HOOK, WRAPPER
 from gpu_runtime.kubernetes.common import in_use
 from gpu_runtime.kubernetes.common.labeller import Labeller, outputs_of
+from gpu_runtime.kubernetes.common.metrics import kubelet_metrics
 from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN
+from gpu_runtime.kubernetes.common.offered import Listed
 from gpu_runtime.kubernetes.common.ownership import Overlap
 from gpu_runtime.kubernetes.common.selection import select_gpus
 from gpu_runtime.kubernetes.common.service import Samples, Service
@@ -25,8 +29,7 @@ from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
 from gpu_runtime.kubernetes.device_plugin.resources import DevicesById, make_resources
 from gpu_runtime.kubernetes.device_plugin.servicer import Offer, Servicer
 from gpu_runtime.linux import files
-from gpu_runtime.node.health.faults import Fault
-from gpu_runtime.node.model import Accelerator, Gpu
+from gpu_runtime.node.model import Gpu
 from gpu_runtime.service.watcher import NodeState, Observation
 
 _RETRY_SECONDS = 5
@@ -36,6 +39,7 @@ class DevicePlugin(Service):
     """Offers the GPUs as extended resources, such as nvidia.com/gpu, each on a socket of its own."""
 
     name = DEVICE_PLUGIN
+    condition = "GPUProblem"
 
     def __init__(self, overrides: dict[str, Any]) -> None:
         """`overrides` are the fields of Config from flags and variables, which outlast any change to the file."""
@@ -54,11 +58,11 @@ class DevicePlugin(Service):
         """The node and the configuration from which `_offers` were made."""
         self._offer_problem, self._offer_warnings = "", list[str]()
         self._retry_at = float("inf")
-        self._driver_gone, self._unready = False, self.watcher.observation.problem
+        self._unready = self.watcher.observation.problem
 
     def reconcile(self, observation: Observation) -> None:
         self._follow_config_file()
-        state, self._driver_gone = observation.state, observation.driver_gone
+        state = observation.state
         changed = (state, self._config) != self._offered_for
         due = changed or time.monotonic() >= self._retry_at or self.ownership.has_lapsed()
         if observation.driver_gone:
@@ -73,7 +77,7 @@ class DevicePlugin(Service):
         problems = [self._offer_problem, *(endpoint.problem for endpoint in self._endpoints.values())]
         # After a mere failure of NVML the last offers are still served.
         lacking = observation.problem if observation.driver_gone or not self._offers else ""
-        self._unready = "\n".join(dict.fromkeys(filter(None, [lacking, *problems])))
+        self._unready = "\n".join(dict.fromkeys(filter(None, [lacking, self.why_none_usable(), *problems])))
         self.notices.say([*self._config_warnings, self._config_problem, *self._offer_warnings, *problems])
 
     def reload(self) -> None:
@@ -86,6 +90,20 @@ class DevicePlugin(Service):
 
     def why_unready(self) -> str:
         return self._unready
+
+    def listed(self) -> list[Listed]:
+        return [entry for offer in self._offers.values() for entry in offer.listed]
+
+    def why_nothing_offered(self) -> str:
+        return self._offer_problem
+
+    def has_valid_config(self) -> bool:
+        return not self._config_problem
+
+    def needed_launcher(self) -> tuple[str, str]:
+        if self._config.uses_only_cdi:
+            return HOOK, self._config.hook_path
+        return WRAPPER, ""
 
     def find_in_use(self, gpus: list[Gpu]) -> in_use.InUse:
         return in_use.by_claims(self._settings.kubelet_root_dir, self._settings.host_root, gpus)
@@ -132,7 +150,12 @@ class DevicePlugin(Service):
             self._offer_nothing(reason(error))
             return
         self._offers = {
-            name: Offer(devices, Chooser(devices, state.links, config.replica_policy), allocator)
+            name: Offer(
+                devices,
+                Chooser(devices, state.links, config.replica_policy),
+                allocator,
+                _listed(name, devices),
+            )
             for name, devices in resources.items()
         }
 
@@ -165,46 +188,26 @@ class DevicePlugin(Service):
         }
         for name, offer in self._offers.items():
             unhealthy = frozenset(
-                accelerator.uuid for accelerator in offer.chooser.accelerators if self._fault_of(accelerator)
+                accelerator.uuid for accelerator in offer.chooser.accelerators if self.fault_of(accelerator)
             )
             self._endpoints[name].servicer.update(offer, unhealthy)
         for endpoint in self._endpoints.values():
             endpoint.keep_registered()
             self.note_progress()
 
-    def _fault_of(self, accelerator: Accelerator) -> Fault | None:
-        return Fault("the driver is not usable") if self._driver_gone else self.faults.fault_of(*accelerator)
-
     def collect(self) -> Iterator[Metric]:
-        devices, healthy, faults, allocations, registrations = (
-            dict[tuple[str, ...], int]() for _ in range(5)
-        )
-        for resource, endpoint in self._endpoints.items():
-            servicer, offer = endpoint.servicer, endpoint.servicer.offer
-            unfit = sum(accelerator.uuid in servicer.unhealthy for accelerator in offer.devices.values())
-            devices[resource, "healthy"], devices[resource, "unhealthy"] = len(offer.devices) - unfit, unfit
-            for accelerator in offer.chooser.accelerators:
-                fault = self._fault_of(accelerator)
-                healthy[resource, accelerator.uuid, accelerator.name] = not fault
-                if fault:
-                    faults[accelerator.uuid, fault.reason, str(fault.is_fatal).lower()] = 1
-            allocations |= {(resource, result): count for result, count in servicer.allocations.items()}
-            registrations[(resource,)] = endpoint.registrations
-        xids: Samples = {(uuid, str(xid)): count for (uuid, xid), count in self.faults.xid_counts.items()}
-
+        endpoints = self._endpoints
+        allocations: Samples = {
+            (resource, result): count
+            for resource, endpoint in endpoints.items()
+            for result, count in endpoint.servicer.allocations.items()
+        }
+        registrations: Samples = {(name,): endpoint.registrations for name, endpoint in endpoints.items()}
         yield from super().collect()
-        yield self.gauge(
-            "config_valid",
-            "Whether the configuration file is the one in force.",
-            not self._config_problem,
-        )
-        yield self.gauge("devices", "Devices on offer, counting each replica.", devices, "resource", "health")
-        yield self.gauge(
-            "device_healthy", "Whether a GPU or MIG device is fit.", healthy, "resource", "uuid", "index"
-        )
-        yield self.gauge("device_fault", "Why a device is unhealthy.", faults, "uuid", "reason", "fatal")
-        yield self.counter(
-            "allocations", "Containers that Allocate was asked about.", allocations, "resource", "result"
-        )
-        yield self.counter("registrations", "Registrations with the kubelet.", registrations, "resource")
-        yield self.counter("xids", "XIDs heard of, harmless ones too.", xids, "uuid", "xid")
+        yield from kubelet_metrics(self, allocations, registrations)
+
+
+def _listed(resource: str, devices: DevicesById) -> tuple[Listed, ...]:
+    replicas = Counter(accelerator.uuid for accelerator in devices.values())
+    by_uuid = {accelerator.uuid: accelerator for accelerator in devices.values()}
+    return tuple(Listed(by_uuid[uuid], resource, replicas=count) for uuid, count in replicas.items())

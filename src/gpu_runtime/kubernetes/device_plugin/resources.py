@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpu_runtime.base.errors import Refusal
+from gpu_runtime.base.errors import Refusal, listed
 from gpu_runtime.kubernetes.common.names import GPU_RESOURCE as GPU
 from gpu_runtime.kubernetes.common.names import mig_resource
 from gpu_runtime.kubernetes.common.selection import absent_names, is_named, select_gpus
@@ -27,6 +27,11 @@ def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -
             for gpu in selected
             if gpu not in whole
         ]
+        if split := [gpu.index for gpu in whole if gpu.mig_enabled]:
+            warnings.append(
+                f"GPU {listed(split, 8)} has MIG on, but migStrategy none offers it whole, and a pod that gets it "
+                "cannot run CUDA on it. Use migStrategy single or mixed, or turn MIG off."
+            )
         unshared = {GPU: [Accelerator(gpu) for gpu in whole]}
     else:
         unshared = _single(selected) if config.mig_strategy == "single" else _mixed(selected, warnings)
@@ -53,7 +58,13 @@ def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -
         resources.setdefault(name, {}).update(
             {accelerator.uuid: accelerator for accelerator in accelerators if accelerator.uuid not in shared}
         )
-    return {name: devices for name, devices in resources.items() if devices}
+    resources = {name: devices for name, devices in resources.items() if devices}
+    if len(resources) > 1 and list(config.list_strategies) == ["envvar"]:
+        warnings.append(
+            f"a container that asks for two of {listed(sorted(resources))} gets only one, since each sets "
+            "NVIDIA_VISIBLE_DEVICES. For such pods, use deviceListStrategy volume-mounts or cdi-cri."
+        )
+    return resources
 
 
 def _single(gpus: tuple[Gpu, ...]) -> dict[str, list[Accelerator]]:

@@ -13,6 +13,7 @@ import structlog
 from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.failure import as_refusal
+from gpu_runtime.kubernetes.common.offered import Listed
 from gpu_runtime.kubernetes.common.sockets import unary
 from gpu_runtime.kubernetes.device_plugin.allocate import Allocator
 from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
@@ -28,6 +29,7 @@ class Offer(NamedTuple):
     devices: DevicesById
     chooser: Chooser
     allocator: Allocator
+    listed: tuple[Listed, ...] = ()
 
 
 class Servicer:

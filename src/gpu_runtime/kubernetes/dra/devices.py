@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from gpu_runtime.kubernetes.common.names import mig_prefix
+from gpu_runtime.kubernetes.common.names import GPU_DRA, mig_prefix
+from gpu_runtime.node.health.faults import Fault
 from gpu_runtime.node.model import BRANDS, Accelerator, Gpu, Node
 
 _STANDARD = "resource.kubernetes.io/"
@@ -80,6 +81,20 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
             )
         )
     return devices
+
+
+def device_class(accelerator: Accelerator) -> str:
+    return "mig.nvidia.com" if accelerator.mig else GPU_DRA.driver
+
+
+def tainted(entry: dict[str, Any], fault: Fault | None) -> dict[str, Any]:
+    """Adds the taint that keeps new claims off a device with a fault. `xid` and `gpu-lost` are NVIDIA's keys."""
+    if not fault:
+        return entry
+    taint = {"key": f"{GPU_DRA.driver}/{'drained' if fault.is_drain else 'gpu-lost'}"}
+    if fault.xid is not None:
+        taint = {"key": f"{GPU_DRA.driver}/xid", "value": str(fault.xid)}
+    return entry | {"taints": [taint | {"effect": "NoSchedule"}]}
 
 
 def _device(

@@ -13,19 +13,24 @@ from prometheus_client.core import Metric
 
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.load import find_config, load_settings
-from gpu_runtime.kubernetes.common import in_use, specs
+from gpu_runtime.install.launchers import HOOK
+from gpu_runtime.kubernetes.common import dra_health, in_use, specs
 from gpu_runtime.kubernetes.common.cluster import Cluster
 from gpu_runtime.kubernetes.common.dra_endpoint import ClaimServicer, DraEndpoint, lock_directory
 from gpu_runtime.kubernetes.common.labeller import Labeller, outputs_of
 from gpu_runtime.kubernetes.common.labels import Offering
+from gpu_runtime.kubernetes.common.metrics import kubelet_metrics
 from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN, DRA_DRIVER, GPU_DRA
+from gpu_runtime.kubernetes.common.offered import Listed
 from gpu_runtime.kubernetes.common.ownership import Overlap
 from gpu_runtime.kubernetes.common.selection import Selection
-from gpu_runtime.kubernetes.common.service import Samples, Service
+from gpu_runtime.kubernetes.common.service import FAREWELL_SECONDS, Samples, Service
 from gpu_runtime.kubernetes.common.slices import Publisher
 from gpu_runtime.kubernetes.dra.config import Config
+from gpu_runtime.kubernetes.dra.devices import device_class, tainted
 from gpu_runtime.kubernetes.dra.pool import Pool, PoolCache
 from gpu_runtime.kubernetes.dra.prepare import Preparer
+from gpu_runtime.node.health.faults import Fault
 from gpu_runtime.node.model import Gpu
 from gpu_runtime.service.watcher import Observation
 
@@ -37,6 +42,7 @@ class DraDriver(Service):
     """Offers the GPUs in ResourceSlices. The kubelet's calls about claims go to `Preparer`, in other threads."""
 
     name = DRA_DRIVER
+    condition = "DRAGPUProblem"
     stuck_after = 300  # a round may wait for NVML
 
     def __init__(self, config: Config) -> None:
@@ -53,6 +59,8 @@ class DraDriver(Service):
         self._preparer = Preparer(config, settings, cluster, self.watcher, self._pools, self.faults)
         self._servicer = ClaimServicer(GPU_DRA, config.node_name, self._preparer)
         self._endpoint = DraEndpoint(GPU_DRA, root, self._servicer.methods, self._publisher.check)
+        self._health = dra_health.HealthServicer(config.node_name)
+        self._endpoint.add_service(dra_health.SERVICE, self._health.methods)
 
         self._labeller = Labeller(outputs_of(config, self.own_node))
         self.threads += self._labeller.threads
@@ -60,7 +68,7 @@ class DraDriver(Service):
 
         self._pool: Pool | None = None
         self._problem = self.watcher.observation.problem
-        self._spec_problem, self._claim_problems = "", list[str]()
+        self._offer_problem, self._spec_problem, self._claim_problems = "", "", list[str]()
         self._renew_at = 0.0
 
     def run(self) -> None:
@@ -79,28 +87,44 @@ class DraDriver(Service):
         pool, problem = self._current_pool(observation)
         if pool is not self._pool or time.monotonic() >= self._renew_at:
             self._adopt(pool)
-        problem = problem or self._spec_problem
+        problem = self._offer_problem = problem or self._spec_problem
         self._keep_labelled(observation)
 
-        # Taints are alpha, so an unhealthy device is left out. So are all, if no claim could be prepared.
-        devices = pool.devices.values() if pool and not problem else ()
-        healthy = [device.entry for device in devices if not self.faults.fault_of(*device.accelerator)]
+        devices = pool.devices if pool else {}
+        faults = {name: self.faults.fault_of(*device.accelerator) for name, device in devices.items()}
+        self._health.update({name: self._health_of(fault) for name, fault in faults.items()})
+        entries = [tainted(device.entry, faults[name]) for name, device in devices.items()]
         # A pod that is scheduled before the kubelet knows of us fails to prepare, and waits long to try again.
         if self._endpoint.registrations:
-            self._publisher.offer(healthy)
+            self._publisher.offer([] if problem or self.blocker else entries)
         # Also with no GPU: pods cannot end until their claims are unprepared.
         self._endpoint.keep_registered()
-        self._problem = problem or observation.problem
+        self._problem = problem or observation.problem or self.why_none_usable()
         self.notices.say([problem, *(pool.warnings if pool else ()), *self._claim_problems])
 
     def reload(self) -> None:
         self._renew_at = 0
 
     def close(self) -> None:
+        if self._endpoint.is_serving:
+            self._publisher.withdraw(FAREWELL_SECONDS)
         self._endpoint.close()
 
     def why_unready(self) -> str:
         return "\n".join(filter(None, [self._problem, self._endpoint.problem, self._publisher.problem]))
+
+    def listed(self) -> list[Listed]:
+        pool = self._pool
+        return [
+            Listed(device.accelerator, device_class(device.accelerator), name)
+            for name, device in (pool.devices.items() if pool else ())
+        ]
+
+    def why_nothing_offered(self) -> str:
+        return self._offer_problem
+
+    def needed_launcher(self) -> tuple[str, str]:
+        return os.path.basename(self._config.hook_path) or HOOK, self._config.hook_path
 
     def find_in_use(self, gpus: list[Gpu]) -> in_use.InUse:
         return in_use.by_plugin_pods(self._config.kubelet_root_dir, self._config.plugin_dir, gpus)
@@ -114,6 +138,12 @@ class DraDriver(Service):
             self._may_label_at = now + _PLUGIN_ABSENCE_SECONDS
         offering = Offering("mixed", Selection(self._config.include, self._config.exclude))
         self._labeller.update(observation, offering if now >= self._may_label_at else None)
+
+    def _health_of(self, fault: Fault | None) -> bool | None:
+        """Says whether a device is fit for the pod that has it, or None if it is not watched, as when drained."""
+        if fault and not fault.is_drain:
+            return False
+        return None if fault or self.monitor.problem else True
 
     def _current_pool(self, observation: Observation) -> tuple[Pool | None, str]:
         """Gives the pool, if there can be one, and the reason if it has nothing to offer."""
@@ -152,14 +182,13 @@ class DraDriver(Service):
             self._claim_problems = self._preparer.renew_specs(pool)
 
     def collect(self) -> Iterator[Metric]:
-        pool = self._pool
-        healthy: Samples = {
-            (name, device.accelerator.uuid): not self.faults.fault_of(*device.accelerator)
-            for name, device in (pool.devices.items() if pool else ())
+        driver, calls = GPU_DRA.driver, self._servicer.calls
+        allocations: Samples = {
+            (driver, "granted"): calls["prepare", "done"],
+            (driver, "refused"): calls["prepare", "refused"],
         }
         yield from super().collect()
-        yield self.gauge("device_healthy", "Whether a GPU or MIG device is fit.", healthy, "device", "uuid")
-        yield self.counter("registrations", "Registrations with the kubelet.", self._endpoint.registrations)
+        yield from kubelet_metrics(self, allocations, {(driver,): self._endpoint.registrations})
         yield self.counter(
             "publications", "Times that the slices were written.", self._publisher.publications
         )

@@ -79,24 +79,27 @@ def _row_of(item: Library | DriverFile, source: str) -> dict[str, Any]:
     return row
 
 
-def _read_snapshot(settings: Settings, version: str) -> Driver | None:
-    """Reads the snapshot of a version, provided that it is whole and only root or we could have written it."""
-    directory = _directory(settings, version)
+def read_snapshot(settings: Settings, version: str, mount: str = "/") -> Driver | None:
+    """Reads the snapshot of a version, provided that it is whole and only root or we could have written it.
+
+    `mount` is where a container has the host's root.
+    """
+    directory = files.under(mount, _directory(settings, version))
     owners = (0, os.geteuid(), os.stat("/").st_uid)
     try:
-        for status in map(os.stat, (settings.keep_driver_dir, directory, f"{directory}/{_MANIFEST}")):
+        for status in map(os.stat, (os.path.dirname(directory), directory, f"{directory}/{_MANIFEST}")):
             if status.st_uid not in owners or status.st_mode & 0o022:
                 return None
         manifest = _read_manifest(directory, _SCHEMA)
         if _is_noexec(directory) or manifest["driver_root"] != settings.driver_root:
             return None
         libraries = tuple(map(_library_from_row, manifest["libraries"]))
-        if not all(os.path.getsize(library.source) for library in libraries):
+        if not all(os.path.getsize(files.under(mount, library.source)) for library in libraries):
             return None
     except (OSError, ValueError):
         return None
     driver = Driver(version, libraries, tuple(DriverFile(**row) for row in manifest["files"]))
-    return driver if all(map(os.path.isfile, _sources(driver))) else None
+    return driver if all(os.path.isfile(files.under(mount, path)) for path in _sources(driver)) else None
 
 
 def _sources(driver: Driver) -> list[str]:
@@ -120,7 +123,7 @@ def discover_with_snapshot(settings: Settings, version: str) -> tuple[Driver, di
     """Does as `discover_driver` does, but the snapshot comes first, and is enough by itself."""
     manifest = f"{_directory(settings, version)}/{_MANIFEST}"
     stamps: dict[str, object] = {manifest: files.stamp(manifest)}
-    snapshot = _read_snapshot(settings, version)
+    snapshot = read_snapshot(settings, version)
     if snapshot:
         stamps |= {path: files.stamp(path) for path in map(os.path.dirname, _sources(snapshot))}
     try:

@@ -37,6 +37,10 @@ class Fault(NamedTuple):
     def is_fatal(self) -> bool:
         return self.xid in FATAL_XIDS
 
+    @property
+    def is_drain(self) -> bool:
+        return self.reason == _DRAINED
+
 
 def log_changes(before: dict[str, Fault], after: dict[str, Fault]) -> bool:
     """Logs the faults that have begun or ended, and says whether there were any."""
@@ -46,7 +50,7 @@ def log_changes(before: dict[str, Fault], after: dict[str, Fault]) -> bool:
     for uuid in ended:
         log.info("recovered", device=uuid)
     for uuid in begun:
-        if after[uuid].reason == _DRAINED:
+        if after[uuid].is_drain:
             log.info("drained", device=uuid)
         else:
             log.error("unhealthy", device=uuid, reason=after[uuid].reason, fatal=after[uuid].is_fatal)

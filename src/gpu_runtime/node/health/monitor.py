@@ -35,6 +35,8 @@ _RESTART_SECONDS = 5
 _HANDOVER_SECONDS = 2
 # Each trial of a hung GPU may leave a process stuck in the driver, so the trials grow rarer.
 _MOST_QUIET_PERIODS = 8
+# NVML_ERROR_DRIVER_NOT_LOADED and NVML_ERROR_LIB_RM_VERSION_MISMATCH, in nvml.h.
+NOT_LOADED, VERSION_MISMATCH = 9, 18
 
 
 class Targets(NamedTuple):
@@ -51,6 +53,8 @@ class Monitor:
     def __init__(self, policy: Policy, faults: FaultStore, on_stale: Callable[[], None]) -> None:
         self.problem = "DP_DISABLE_HEALTHCHECKS is all." if policy.is_off else ""
         """Why the GPUs are not being watched."""
+        self.driver_error: int | None = None
+        """NOT_LOADED or VERSION_MISMATCH, while NVML says that of the driver."""
         self._policy, self._faults, self._on_stale = policy, faults, on_stale
         # Targets are first requested, then adopted by the thread, and then in force.
         self._requested = self._targets = self._in_force = Targets()
@@ -102,6 +106,7 @@ class Monitor:
                 watch.ended = True
             self._next_trial, self._quiet_periods, self._restart_at = {}, {}, 0
             self._faults.forget_failed_probes()
+            self.driver_error = None
         self._targets, self._gpus = targets, {gpu.uuid: gpu for gpu in targets.gpus}
         self._mig_layouts = {}
         # A GPU that has left, as a drained one does, is no suspect when it returns.
@@ -159,11 +164,15 @@ class Monitor:
 
     def _handle(self, watch: Watch, message: dict[str, Any]) -> None:
         gpu = self._gpus.get(message.get("gpu", ""))
-        if gpu is None:
+        if "failure" in message and message["failure"].number in (NOT_LOADED, VERSION_MISMATCH):
+            # It is no GPU's fault. Recorded as one, it would go on stopping starts under the next driver.
+            watch.ended, self.driver_error = True, message["failure"].number
+            self._cannot_watch(message["failure"].text)
+        elif gpu is None:
             if watch is self._main and "failure" in message and "gpu" not in message:
                 self._cannot_watch(message["failure"].text)
             elif watch is self._main and "round" in message:
-                self.problem = ""
+                self.problem, self.driver_error = "", None
                 self._note_good_round(watch)
         elif "xid" in message:
             self._note_xid(watch, gpu, message["xid"], message["instance"])

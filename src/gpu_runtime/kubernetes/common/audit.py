@@ -1,0 +1,142 @@
+"""Follows the runtime's log, and reports each pod's container that asked for more GPUs than it was allocated.
+
+The runtime has no credentials and must not wait, so the log is how the news gets from a start to the cluster.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from datetime import datetime
+from typing import NamedTuple
+
+from gpu_runtime.base import limits
+from gpu_runtime.base.errors import reason
+from gpu_runtime.kubernetes.common.events import EventRecorder, PodRef
+from gpu_runtime.linux.confined import Root
+from gpu_runtime.service.process import Notices
+
+_PERIOD_SECONDS = 1
+_READ_BYTES = 1024 * limits.KIB
+# Pods may start before the service does, as after a boot.
+_CATCH_UP_SECONDS = 600
+_MARK = b'"excess"'
+
+
+class Excess(NamedTuple):
+    """A record of the log whose `event` is `excess`."""
+
+    pod: PodRef
+    container: str
+    policy: str
+    asked: str
+    allocated: str
+    moment: float
+
+    @property
+    def reason(self) -> str:
+        return "GPURequestCut" if self.policy == "enforce" else "GPURequestNotAllocated"
+
+    @property
+    def message(self) -> str:
+        outcome = "It got what it asked for, but will not once this node enforces allocations"
+        if self.policy == "enforce":
+            outcome = "It got only that" if self.allocated else "It started with no GPU"
+        return (
+            f"Container {self.container} asked for {self.asked}, but was allocated {self.allocated or 'no GPU'}. "
+            f"{outcome}. Ask for GPUs in resources.limits or in a claim. "
+            "If it needs none, set NVIDIA_VISIBLE_DEVICES=void."
+        )
+
+
+def parse_excess(line: bytes) -> Excess | None:
+    """Reads one line of the log. It gives None for any other record, and for one that is damaged."""
+    try:
+        record = json.loads(line) if _MARK in line else {}
+        if record.get("event") != "excess":
+            return None
+        pod = record["pod"]
+        return Excess(
+            PodRef(*(str(pod[field]) for field in PodRef._fields)),
+            str(pod["container"]),
+            str(record["policy"]),
+            ascii(", ".join(record["excess"])),
+            ", ".join(record["allocated"]),
+            datetime.fromisoformat(record["timestamp"].replace("Z", "+00:00")).timestamp(),
+        )
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+class LogTail:
+    """Gives the lines that are added to a file of the host, through rotation and truncation."""
+
+    def __init__(self, host_root: str) -> None:
+        self._host_root = host_root
+        self._fd: int | None = None
+        self._offset, self._is_first_look = 0, True
+
+    def read(self, path: str) -> list[bytes]:
+        """Gives the next whole lines. At the first call, those are the file's last."""
+        # What was added to a file just before it was rotated comes first.
+        if lines := self._next_lines():
+            return lines
+        is_first_look, self._is_first_look = self._is_first_look, False
+        try:
+            with Root(self._host_root) as host:
+                fd = host.open_regular(path)
+        except FileNotFoundError:
+            return []
+        if self._fd is not None and os.path.sameopenfile(fd, self._fd):
+            os.close(fd)
+            return []
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd, self._offset = fd, max(os.fstat(fd).st_size - _READ_BYTES, 0) if is_first_look else 0
+        return self._next_lines()
+
+    def _next_lines(self) -> list[bytes]:
+        if self._fd is None:
+            return []
+        if os.fstat(self._fd).st_size < self._offset:
+            self._offset = 0
+        data = os.pread(self._fd, _READ_BYTES, self._offset)
+        # A line that is still being written waits. One that fills a whole read is no record of ours.
+        whole = data[: data.rfind(b"\n") + 1] or (data if len(data) == _READ_BYTES else b"")
+        self._offset += len(whole)
+        return whole.splitlines()
+
+
+class Audit:
+    """Turns the log's records into Events and counts, from a thread of its own."""
+
+    def __init__(self, events: EventRecorder, host_mount: str, log_file: Callable[[], str]) -> None:
+        """`log_file` gives the log's path on the host, or an empty string while there is none."""
+        self.counts = Counter[tuple[str, ...]]()
+        """By namespace and policy, since this service started."""
+        self.thread = threading.Thread(target=self._run, name="audit", daemon=True)
+        self._events, self._log_file = events, log_file
+        self._tail, self._began = LogTail(host_mount or "/"), time.time()
+
+    def _run(self) -> None:
+        notices = Notices()
+        while True:
+            try:
+                while (path := self._log_file()) and (lines := self._tail.read(path)):
+                    for excess in filter(None, map(parse_excess, lines)):
+                        self._report(excess)
+                notices.say([])
+            except OSError as error:
+                notices.say([f"pods are not told when their requests are cut: cannot read {reason(error)}."])
+            time.sleep(_PERIOD_SECONDS)
+
+    def _report(self, excess: Excess) -> None:
+        if excess.moment >= self._began:
+            self.counts = self.counts + Counter([(excess.pod.namespace, excess.policy)])
+        # Docker does not tell a pod's name.
+        if excess.moment >= self._began - _CATCH_UP_SECONDS and excess.pod.namespace and excess.pod.name:
+            self._events.record(excess.reason, excess.message, excess.pod, occurrence=excess.message)
