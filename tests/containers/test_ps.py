@@ -93,11 +93,13 @@ def test_a_row_has_the_documented_fields(ps, run_container, runtime, node):
     assert ps("--json")["holders"] == [
         {
             "device": {"index": "1", "uuid": gpu.uuid, "state": "ok", "gpu_uuid": gpu.uuid}
-            | {"bus_id": gpu.bus_id, "minor": gpu.minor, "mig": None},
+            | {"bus_id": gpu.bus_id, "minor": gpu.minor, "mig": None, "fault": None, "drain": None},
             "container": {"engine": runtime.name, "id": container.id, "name": None}
             | {"pid": container.state()["pid"], "confined": True},
             "kubernetes": None,
             "allocated": None,
+            "exempt": False,
+            "monitor": False,
             "shared": False,
             "shared_with": [],
         }

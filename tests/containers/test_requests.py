@@ -190,9 +190,8 @@ def test_cuda_version_gives_way_to_the_newer_variables(node, run_container, env,
     [
         ("video", {"video", "compute"}),
         ("ngx", {"ngx"}),
-        # Frame capture belongs to graphics, and is linked against libcuda.
-        ("graphics", {"graphics", "compute"}),
-        ("display", {"display", "graphics", "compute"}),
+        ("graphics", {"graphics"}),
+        ("display", {"display", "graphics"}),
         ("utility,all", {*LIBRARY_OF, "display"}),
     ],
 )

@@ -3,8 +3,7 @@
 import pytest
 import yaml
 
-from gpu_runtime.container import live
-from gpu_runtime.linux import syscalls
+from gpu_runtime.linux import identity, syscalls
 from tests.harness import REPOSITORY
 from tests.harness.forked_start import cdi_edit, held_namespace, rehearse
 from tests.harness.specs import asking_for
@@ -26,14 +25,16 @@ def test_a_hooks_tmpfs_has_the_containers_label(launcher, fake_runc, make_bundle
         mount(source, target, filesystem, flags, data.partition(",context=")[0])
 
     def stand_in_for_the_kernel():
-        syscalls.mount, live._has_selinux = mount_with_no_label, lambda: is_on
+        syscalls.mount, identity.has_selinux = mount_with_no_label, lambda: is_on
         pytest.MonkeyPatch().setattr("gpu_runtime.linux.cgroups.allow_devices", lambda *_: None)
 
     with held_namespace(bundle) as pid:
         assert rehearse(way, launcher, fake_runc, bundle, pid, first=stand_in_for_the_kernel) is None
 
-    # The driver's directory, and the /proc view. The spelling is runc's (opencontainers/selinux, FormatMountLabel).
-    assert asked.read_text().splitlines() == ["mode=755,size=1m" + f',context="{LABEL}"' * is_on] * 2
+    # The driver's directory and the /proc view; under CDI, which grants graphics, the Vulkan manifests too.
+    count = 3 if way == CDI else 2
+    # The spelling is runc's (opencontainers/selinux, FormatMountLabel).
+    assert asked.read_text().splitlines() == ["mode=755,size=1m" + f',context="{LABEL}"' * is_on] * count
 
 
 @pytest.mark.parametrize("folder", ["base", "dra"])
