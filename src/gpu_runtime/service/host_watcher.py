@@ -18,6 +18,8 @@ from gpu_runtime.linux import children, uevents
 from gpu_runtime.node import record
 from gpu_runtime.node.driver.snapshot import keep_driver
 from gpu_runtime.node.links import cached_links
+from gpu_runtime.node.mig.locks import ModeChanges, mode_changes
+from gpu_runtime.node.mig.restore import restore_layouts
 from gpu_runtime.node.model import Driver, Links, Node
 from gpu_runtime.node.view import caller_view
 from gpu_runtime.service import watcher
@@ -62,6 +64,7 @@ class HostWatcher(watcher.Watcher):
         self._interval, self._on_change = interval, on_change
         self._config_path, self._is_stuck = "", False
         self._fingerprint: record.Fingerprint | None = None
+        self._mode_changes = ModeChanges()
         self.thread = threading.Thread(target=self._run, name="node", daemon=True)
 
     def start(self) -> None:
@@ -91,6 +94,8 @@ class HostWatcher(watcher.Watcher):
 
     def _has_own_reason(self) -> bool:
         assert self.state
+        if mode_changes(self.state.settings) != self._mode_changes:
+            return True
         return record.take_fingerprint(self.state.settings.host_root) != self._fingerprint
 
     def _is_retry_due(self) -> bool:
@@ -98,6 +103,7 @@ class HostWatcher(watcher.Watcher):
 
     def _update(self, settings: Settings, warnings: list[str]) -> float:
         fingerprint = self._fingerprint = record.take_fingerprint(settings.host_root)
+        self._mode_changes = mode_changes(settings)
         if caller_view(settings).is_confined:
             raise Refusal(
                 "the device cgroup of this service hides some GPUs from it, so it cannot speak for the node",
@@ -108,6 +114,10 @@ class HostWatcher(watcher.Watcher):
         asked_at = time.monotonic()
         with self._turn_to_load_modules(settings) as may_load:
             node = publish.load_whole_node(settings, warnings, load_modules=may_load, health=False)
+        # Before the first sighting, so that the engines find the MIG devices when they restart containers.
+        if restore_layouts(settings, node, warnings):
+            fingerprint = self._fingerprint = record.take_fingerprint(settings.host_root)
+            node = publish.load_whole_node(settings, warnings, load_modules=False, health=False)
         sighting = Sighting(node, fingerprint, asked_at, cached_links(settings, node))
         self.state = HostState(settings, self._config_path, node.driver, sighting, is_settled=True)
         if not has_snapshot:

@@ -26,6 +26,7 @@ _COMMANDS = {
     "labels": ("labels", "labels"),
     "drain": ("drain", "drain"),
     "undrain": ("drain", "undrain"),
+    "mig": ("mig", "app"),
     "serve": ("serve", "serve"),
     "config": ("config", "config"),
     "install": ("install", "install"),

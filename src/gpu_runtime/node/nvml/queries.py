@@ -13,23 +13,24 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from uuid import UUID
 
 import pynvml
 
-from gpu_runtime.node.model import BRANDS, nvml_bus_id
+from gpu_runtime.node.model import BRANDS
+from gpu_runtime.node.nvml import mig_queries
+from gpu_runtime.node.nvml.calls import (
+    UNAVAILABLE,
+    Question,
+    Send,
+    despite_changes,
+    handle_of,
+    mig_handles,
+    optional,
+)
 from gpu_runtime.node.nvml.recovery import read_verdict
 
-T = TypeVar("T")
-Question = dict[str, Any]
-Send = Callable[..., None]
-
-_UNAVAILABLE = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-)
 _BRAND_BY_NUMBER = dict(enumerate(BRANDS))
 # The fields of nvmlDeviceAttributes_t, by the names that a ResourceSlice gives them.
 _MIG_CAPACITIES = {
@@ -80,41 +81,14 @@ def _for_each_gpu(ask: Callable[[Any, Question], object], question: Question, se
     """Sends one message for each GPU, so that the parent knows which of them a hang or a crash is due to."""
     for gpu in question["gpus"]:
         try:
-            send(answer=ask(_handle_of(gpu, question), question))
+            send(answer=ask(handle_of(gpu, question), question))
             question["answered"].append(gpu)
         except pynvml.NVMLError as error:
             send(failure=_failure(error))
 
 
-def _handle_of(gpu: int | str, question: Question) -> Any:
-    """Finds a GPU by its index or its UUID, without touching any other if it is still at its bus id.
-
-    nvml.h says that a search by UUID may initialise other GPUs, and fails "if any GPU has fallen off the bus".
-    """
-    if isinstance(gpu, int):
-        return pynvml.nvmlDeviceGetHandleByIndex(gpu)
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByPciBusId(nvml_bus_id(question["bus_ids"][gpu]))
-        if pynvml.nvmlDeviceGetUUID(handle) == gpu:
-            return handle
-    except pynvml.NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_NOT_FOUND:
-            raise
-    return pynvml.nvmlDeviceGetHandleByUUID(gpu)
-
-
 def _failure(error: Exception) -> dict[str, object]:
     return {"text": str(error), "number": error.value if isinstance(error, pynvml.NVMLError) else None}
-
-
-def _optional(call: Callable[[], T], default: T) -> T:
-    """Gives `default` if this GPU, this driver or this user cannot have the answer."""
-    try:
-        return call()
-    except pynvml.NVMLError as error:
-        if error.value not in _UNAVAILABLE:
-            raise
-        return default
 
 
 def _bus_id(pci: Any) -> str:
@@ -122,32 +96,20 @@ def _bus_id(pci: Any) -> str:
 
 
 def _memory(handle: Any) -> int:
-    return _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total, 0)
+    return optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total, 0)
 
 
 def _mig_mode(handle: Any) -> int | None:
     """Gives the current mode, or None for a GPU without MIG."""
-    return _optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0], None)
-
-
-def _mig_handles(parent: Any) -> dict[int, Any]:
-    """Gives the handles of a GPU's MIG devices by index. The indices can have gaps."""
-    handles = {}
-    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
-        try:
-            handles[index] = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
-        except pynvml.NVMLError as error:
-            if error.value not in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT):
-                raise
-    return handles
+    return optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0], None)
 
 
 def _describe(handle: Any, _: Question) -> dict[str, Any]:
     """Gives the fields of a `Gpu`."""
     mig_mode = _mig_mode(handle)
-    brand = _optional(lambda: pynvml.nvmlDeviceGetBrand(handle), 0)
-    capability = _optional(lambda: pynvml.nvmlDeviceGetCudaComputeCapability(handle), (0, 0))
-    migs = _mig_handles(handle) if mig_mode else {}
+    brand = optional(lambda: pynvml.nvmlDeviceGetBrand(handle), 0)
+    capability = optional(lambda: pynvml.nvmlDeviceGetCudaComputeCapability(handle), (0, 0))
+    migs = mig_handles(handle) if mig_mode else {}
     return {
         "minor": pynvml.nvmlDeviceGetMinorNumber(handle),
         "uuid": pynvml.nvmlDeviceGetUUID(handle),
@@ -158,7 +120,7 @@ def _describe(handle: Any, _: Question) -> dict[str, Any]:
         "memory": _memory(handle),
         "mig_capable": mig_mode is not None,
         "mig_enabled": bool(mig_mode),
-        "verdict": _optional(lambda: read_verdict(handle), None),
+        "verdict": optional(lambda: read_verdict(handle), None),
         "mig_devices": [_describe_mig(index, handle, mig) for index, mig in migs.items()],
     }
 
@@ -180,8 +142,8 @@ def _mig_profile(parent: Any, handle: Any) -> str:
     The suffix is the GPU instance's, and the device's own name may lack it. But only a privileged caller
     may ask about a GPU instance, so for others the name has to do.
     """
-    profile: str = _optional(lambda: pynvml.nvmlDeviceGetName(handle), "").partition(" MIG ")[2]
-    suffix = _PROFILE_SUFFIX.search(_optional(lambda: _gpu_instance_profile(parent, handle), ""))
+    profile: str = optional(lambda: pynvml.nvmlDeviceGetName(handle), "").partition(" MIG ")[2]
+    suffix = _PROFILE_SUFFIX.search(optional(lambda: _gpu_instance_profile(parent, handle), ""))
     return _PROFILE_SUFFIX.sub("", profile) + suffix[0] if profile and suffix else profile
 
 
@@ -211,10 +173,10 @@ def _gpu_instance_info(parent: Any, handle: Any) -> Any:
 def _details(handle: Any, _: Question) -> dict[str, Any]:
     """Gives what only a ResourceSlice needs. A MIG device that NVML will not describe is left out."""
     migs = {}
-    for mig in _mig_handles(handle).values() if _mig_mode(handle) else ():
+    for mig in mig_handles(handle).values() if _mig_mode(handle) else ():
         with contextlib.suppress(pynvml.NVMLError):
             migs[pynvml.nvmlDeviceGetUUID(mig)] = _mig_details(handle, mig)
-    return {"architecture": _optional(lambda: pynvml.nvmlDeviceGetArchitecture(handle), 0), "migs": migs}
+    return {"architecture": optional(lambda: pynvml.nvmlDeviceGetArchitecture(handle), 0), "migs": migs}
 
 
 def _mig_details(parent: Any, handle: Any) -> dict[str, Any]:
@@ -230,7 +192,7 @@ def _mig_details(parent: Any, handle: Any) -> dict[str, Any]:
 def _features(handle: Any, _: Question) -> dict[str, Any]:
     """Gives what only a node's labels need. A MIG device that NVML will not describe is left out."""
     migs = {}
-    for mig in _mig_handles(handle).values() if _mig_mode(handle) else ():
+    for mig in mig_handles(handle).values() if _mig_mode(handle) else ():
         with contextlib.suppress(pynvml.NVMLError):
             attributes = pynvml.nvmlDeviceGetAttributes(mig)
             migs[pynvml.nvmlDeviceGetUUID(mig)] = {
@@ -239,18 +201,18 @@ def _features(handle: Any, _: Question) -> dict[str, Any]:
     fabric = _fabric_info(handle)
     cluster = UUID(bytes=bytes(fabric.clusterUuid))
     has_joined = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status
-    mode = _optional(lambda: pynvml.nvmlDeviceGetVirtualizationMode(handle), None)
+    mode = optional(lambda: pynvml.nvmlDeviceGetVirtualizationMode(handle), None)
     return {
         "migs": migs,
         "clique": f"{cluster}.{fabric.cliqueId}" if has_joined and cluster.int else "",
-        "is_joining": bool(fabric.state) and not has_joined and fabric.status not in _UNAVAILABLE,
+        "is_joining": bool(fabric.state) and not has_joined and fabric.status not in UNAVAILABLE,
         "is_vgpu": None if mode is None else mode == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
     }
 
 
 def _fabric_info(handle: Any) -> Any:
     info = pynvml.c_nvmlGpuFabricInfo_t()
-    _optional(lambda: pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info)), None)
+    optional(lambda: pynvml.nvmlDeviceGetGpuFabricInfo(handle, ctypes.byref(info)), None)
     return info
 
 
@@ -272,7 +234,7 @@ def _topology(handle: Any, question: Question) -> dict[str, Any]:
     ancestors, peers = {}, []
     for other in question["answered"]:
         with contextlib.suppress(pynvml.NVMLError):
-            ancestors[other] = pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, _handle_of(other, question))
+            ancestors[other] = pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, handle_of(other, question))
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         with contextlib.suppress(pynvml.NVMLError):
             if pynvml.nvmlDeviceGetNvLinkState(handle, link):
@@ -282,9 +244,9 @@ def _topology(handle: Any, question: Question) -> dict[str, Any]:
 
 def _usage(handle: Any, _: Question) -> dict[str, Any]:
     """Gives the fields of a `Usage` for a GPU and each of its MIG devices, by UUID."""
-    rates = _optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle), None)
+    rates = optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle), None)
     by_uuid = {pynvml.nvmlDeviceGetUUID(handle): _device_usage(handle, rates.gpu if rates else None)}
-    for mig in _mig_handles(handle).values() if _mig_mode(handle) else ():
+    for mig in mig_handles(handle).values() if _mig_mode(handle) else ():
         with contextlib.suppress(pynvml.NVMLError):  # it was destroyed meanwhile
             by_uuid[pynvml.nvmlDeviceGetUUID(mig)] = _device_usage(mig, None)
     return by_uuid
@@ -292,11 +254,11 @@ def _usage(handle: Any, _: Question) -> dict[str, Any]:
 
 def _device_usage(handle: Any, utilization: int | None) -> dict[str, Any]:
     # Version 1 counts the driver's own memory as used, which nvidia-smi does not.
-    memory = _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2), None)
-    memory = memory or _optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle), None)
-    processes = _optional(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle), None)
+    memory = optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2), None)
+    memory = memory or optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle), None)
+    processes = optional(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle), None)
     if processes is not None:
-        processes += _optional(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3(handle), [])
+        processes += optional(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3(handle), [])
         processes = [(process.pid, process.usedGpuMemory) for process in processes]
     return {
         "memory_used": memory.used if memory else None,
@@ -312,10 +274,10 @@ def _watch(question: Question, send: Send) -> None:
     """
     handles: dict[str, Any] = {}
     uuid_by_handle: dict[bytes, str] = {}
-    events = _optional(pynvml.nvmlEventSetCreate, None)
+    events = optional(pynvml.nvmlEventSetCreate, None)
 
     def subscribe(uuid: str) -> None:
-        handle = handles[uuid] = _handle_of(uuid, question)
+        handle = handles[uuid] = handle_of(uuid, question)
         uuid_by_handle[bytes(handle)] = uuid
         if why_not := _register_for_xids(handle, events):
             send(gpu=uuid, no_events=why_not)
@@ -326,7 +288,7 @@ def _watch(question: Question, send: Send) -> None:
             try:
                 if uuid not in handles:
                     subscribe(uuid)
-                if verdict := _optional(partial(read_verdict, handles[uuid]), None):
+                if verdict := optional(partial(read_verdict, handles[uuid]), None):
                     working.remove(uuid)
                     send(gpu=uuid, failure={"text": verdict})
                 else:
@@ -353,7 +315,7 @@ def _register_for_xids(handle: Any, events: Any) -> str:
     try:
         pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
     except pynvml.NVMLError as error:
-        if error.value not in _UNAVAILABLE:
+        if error.value not in UNAVAILABLE:
             raise
         return str(error)
     return ""
@@ -384,16 +346,18 @@ def _probe(handle: Any) -> list[str] | None:
     uuids = []
     # An instance that is destroyed meanwhile is no fault of the GPU.
     with contextlib.suppress(pynvml.NVMLError):
-        for mig in _mig_handles(handle).values():
+        for mig in mig_handles(handle).values():
             uuids.append(pynvml.nvmlDeviceGetUUID(mig))
     return uuids
 
 
 QUERIES: dict[str, Callable[[Question, Send], None]] = {
-    "describe": partial(_for_each_gpu, _describe),
+    "describe": partial(_for_each_gpu, partial(despite_changes, _describe)),
     "details": partial(_for_each_gpu, _details),
     "fabric": partial(_for_each_gpu, _fabric),
     "features": partial(_for_each_gpu, _features),
+    "mig": partial(_for_each_gpu, partial(despite_changes, mig_queries.read_partitioning)),
+    "mig-change": mig_queries.change,
     "topology": partial(_for_each_gpu, _topology),
     "usage": partial(_for_each_gpu, _usage),
     "watch": _watch,

@@ -1,0 +1,100 @@
+"""The locks of those who partition a GPU: `mig apply`, the node service and the Kubernetes services.
+
+They lie among the host's faults, since that is the one directory which the host and the services' pods all write.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpu_runtime.base.errors import Refusal, reason
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.linux import files
+from gpu_runtime.node.health.ledger import make_public_directory
+from gpu_runtime.node.health_store import faults_dir
+from gpu_runtime.node.model import Gpu
+
+_PARTITIONING, _MODE = ".mig-lock", ".mig-mode"
+_WAIT_SECONDS, _POLL_SECONDS = 40, 0.02
+
+
+class ModeChanges(NamedTuple):
+    """The changes of MIG mode on this host, of which procfs shows nothing."""
+
+    underway: frozenset[str] = frozenset()
+    """The UUIDs of the GPUs that a watcher has to let go of, since a GPU that is open cannot change its mode."""
+    stamps: tuple[object, ...] = ()
+    """They differ after each change."""
+
+
+def partitioning(settings: Settings, gpu: Gpu) -> contextlib.AbstractContextManager[int]:
+    """Makes the block the only one of ours, in any process or thread, that partitions this GPU."""
+    return _locked(settings, gpu, _PARTITIONING)
+
+
+@contextlib.contextmanager
+def changing_mode(settings: Settings, gpu: Gpu) -> Iterator[None]:
+    """Asks the watchers to let go of a GPU for the length of the block, and to look at it again afterwards."""
+    with _locked(settings, gpu, _MODE) as fd:
+        try:
+            yield
+        finally:
+            os.utime(fd)
+
+
+def mode_changes(settings: Settings) -> ModeChanges:
+    directory = faults_dir(settings)
+    paths = {
+        name.removesuffix(_MODE): f"{directory}/{name}"
+        for name in files.list_names(directory)
+        if name.endswith(_MODE)
+    }
+    underway = frozenset(uuid for uuid, path in paths.items() if _is_locked(path))
+    return ModeChanges(underway, tuple(map(files.stamp, paths.values())))
+
+
+def _is_locked(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+@contextlib.contextmanager
+def _locked(settings: Settings, gpu: Gpu, suffix: str) -> Iterator[int]:
+    """Whoever can open a file can lock it, so only its owner may."""
+    directory = faults_dir(settings)
+    try:
+        make_public_directory(directory)
+        fd = os.open(f"{directory}/{gpu.uuid}{suffix}", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    except OSError as error:
+        raise Refusal(
+            f"cannot lock GPU {gpu.index} in {reason(error)}",
+            cure="Run it as root. A pod needs that directory mounted writable.",
+            code="node.mig-no-permission",
+        ) from error
+    try:
+        _wait_for_lock(fd, gpu)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _wait_for_lock(fd: int, gpu: Gpu) -> None:
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(_POLL_SECONDS)
+    raise Refusal(
+        f"GPU {gpu.index} has been locked for {_WAIT_SECONDS} s by another change of its MIG layout",
+        cure="Try again when that has ended.",
+        code="node.mig-locked",
+    )
