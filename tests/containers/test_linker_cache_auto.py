@@ -309,6 +309,20 @@ def test_a_large_directory_is_judged_by_its_names_unless_it_is_newer(tree):
     assert "lacks" in tree.why_stale()
 
 
+def test_in_a_large_directory_only_a_mere_alias_goes_unopened(tree):
+    for number in range(limits.LINKER_CHECKED_FILES + 1):
+        tree.library(f"/opt/a/libmany{number}.so.1.0", f"libmany{number}.so.1")
+        tree.link(f"/opt/a/libalias{number}.so", f"libmany{number}.so.1")
+    tree.library("/opt/c/libnew.so.1", "libnew.so.1")
+    tree.index()
+    assert tree.why_stale() is None
+    for name, target in {"libmany1.so": "libmany1.so.1", "libfar.so": "../c/libnew.so.1"}.items():
+        tree.link(f"/opt/a/{name}", target)
+        tree.flatten_times()
+        assert f"lacks '/opt/a/{name}'" in tree.why_stale()
+        tree.remove(f"/opt/a/{name}")
+
+
 def test_links_are_made_as_ldconfig_makes_them(tree, workdir):
     upgrade_without_link(tree)
     tree.library("/opt/a/liba.so.1.10", "liba.so.1")

@@ -5,15 +5,18 @@ index in `marshal`'s format, and last the index's offset and the file's size in 
 """
 
 from __future__ import annotations
+import __future__
 
+import ast
 import contextlib
 import marshal
 import os
 import struct
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import CodeType
 
-from gpu_runtime.cli.launch import ARCHIVE, ARCHIVE_MAGIC, PACKAGE, Archive
+from gpu_runtime.cli.launch import ARCHIVE, ARCHIVE_MAGIC, PACKAGE, Archive, Index
 from gpu_runtime.linux import files
 
 _PACKAGES = ("base", "linux", "config", "request", "node", "plan", "oci", "cdi", "container", "start")
@@ -41,13 +44,45 @@ def _sources(package: Path) -> dict[str, str]:
 
 
 def _encode(package: str, sources: dict[str, str]) -> bytes:
-    index: dict[str, Any] = {}
+    index: Index = {}
     data = bytearray(ARCHIVE_MAGIC)
     for name, source in sources.items():
         path = f"{package}/{source}"
-        stamp = files.stamp(path)  # taken first, so that an edit meanwhile makes the entry stale
-        code = marshal.dumps(compile(files.read_bytes(path), path, "exec", dont_inherit=True, optimize=0))
-        index[name] = (source, stamp, len(data), len(code))
+        stamp = files.stamp(path) or (0, 0, 0)  # taken first, so that an edit meanwhile makes the entry stale
+        tree = ast.parse(files.read_bytes(path), path)
+        imports = tuple(dict.fromkeys(other for other in _imports(tree) if other in sources))
+        code = marshal.dumps(_compile_lean(tree, path))
+        index[name] = (source, stamp, len(data), len(code), imports)
         data += code
     body = bytes(data) + marshal.dumps(index)
     return body + struct.pack("<II", len(data), len(body) + 8)
+
+
+def _imports(tree: ast.Module) -> Iterator[str]:
+    """Names what the `from` statements at a module's head import, each after its packages. Some are no modules."""
+    for statement in tree.body[ast.get_docstring(tree) is not None :]:
+        if not isinstance(statement, ast.Import | ast.ImportFrom):
+            return
+        if isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+            parts = statement.module.split(".")
+            yield from (".".join(parts[: depth + 1]) for depth in range(len(parts)))
+            yield from (f"{statement.module}.{alias.name}" for alias in statement.names)
+
+
+def _compile_lean(tree: ast.Module, path: str) -> CodeType:
+    """Compiles a module without its docstrings and its functions' annotations, which a start would only load.
+
+    The annotations of classes stay, since they declare the fields of values.
+    """
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            node.body[0] = ast.copy_location(ast.Pass(), node.body[0])
+    # As a flag, this future statement costs no import.
+    futures = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+    tree.body = [node for node in tree.body if node not in futures]
+    flags = __future__.annotations.compiler_flag if futures else 0
+    return compile(tree, path, "exec", flags, dont_inherit=True, optimize=0)

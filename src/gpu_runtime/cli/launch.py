@@ -9,8 +9,7 @@ The first argument is the format's version, and CONFIG the configuration that th
 A launcher that has one of NVIDIA's names puts `as-nvidia` before `wrapper`, `hook` and `refresh`.
 """
 
-from __future__ import annotations
-
+# The archive cannot serve this module, so it does without `__future__`, and quotes what only mypy knows.
 import gc
 import marshal
 import mmap
@@ -25,13 +24,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
-    # By a module's name: its source's path in the package and stamp, and its code's offset and size.
-    Index = dict[str, tuple[str, tuple[int, int, int], int, int]]
+# By a module's name: its source's path in the package and stamp, its code's offset and size, and what it imports.
+Index = dict[str, tuple[str, tuple[int, int, int], int, int, tuple[str, ...]]]
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__))
 ARCHIVE = f"{PACKAGE}/__pycache__/start.{sys.implementation.cache_tag}.archive"
 # Python's magic number, then this format's version.
-ARCHIVE_MAGIC = MAGIC_NUMBER + b"\x01"
+ARCHIVE_MAGIC = MAGIC_NUMBER + b"\x02"
 _UNREADABLE = (OSError, EOFError, ValueError, TypeError)
 
 
@@ -70,7 +69,7 @@ class Archive:
     def is_current(self, name: str) -> bool:
         """Whether the archive has this module as its source is now. No edit leaves a file's ctime as it was."""
         try:
-            source, stamp, _, _ = self._index[name]
+            source, stamp, *_ = self._index[name]
             status = os.stat(f"{self._package}/{source}")
         except (KeyError, OSError):
             return False
@@ -79,7 +78,7 @@ class Archive:
     def find_spec(self, name: str, _directories: object = None, _target: object = None) -> ModuleSpec | None:
         if not self.is_current(name):
             return None
-        source, _, offset, size = self._index[name]
+        source, _, offset, size, _ = self._index[name]
         try:
             code = marshal.loads(self._data[offset : offset + size])
         except _UNREADABLE:
@@ -94,8 +93,31 @@ class Archive:
     def create_module(self, _spec: ModuleSpec) -> None:
         """Leaves it to Python to make the empty module."""
 
-    def exec_module(self, module: ModuleType) -> None:
+    def exec_module(self, module: "ModuleType") -> None:
+        for name in self._index[module.__name__][-1]:
+            if name not in sys.modules and "threading" not in sys.modules:
+                self._import_ahead(name)
         exec(module.__spec__.loader_state, vars(module))  # type: ignore[union-attr]
+
+    def _import_ahead(self, name: str) -> None:
+        """Imports a module that another is about to ask for, or else leaves it to that one's `import` statement.
+
+        This skips Python's machinery, and with it the lock on each module. So it is only for a process with one thread.
+        """
+        parent, _, child = name.rpartition(".")
+        if parent not in sys.modules or not (spec := self.find_spec(name)):
+            return
+        module = sys.modules[name] = type(sys)(name)
+        module.__spec__, module.__loader__, module.__package__ = spec, spec.loader, spec.parent
+        module.__file__ = spec.origin
+        if spec.submodule_search_locations:
+            module.__path__ = spec.submodule_search_locations
+        try:
+            self.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        setattr(sys.modules[parent], child, module)
 
 
 def main() -> None:

@@ -68,15 +68,17 @@ class Directory:
     def __exit__(self, *_: object) -> None:
         os.close(self.fd)
 
-    def _entries(self) -> list[os.DirEntry[str]]:
-        """Lists the directory, within a limit for each listing and another for all those of one Root."""
+    def _list(self) -> tuple[list[str], list[str]]:
+        """Gives the names and the links, within a limit for each listing and another for all those of one Root."""
         most = min(limits.IMAGE_DIRECTORY_ENTRIES, max(self.root.entries_left, 0))
         fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.fd)
+        entries, links = [], []
         try:
             with os.scandir(fd) as listing:
-                entries = [entry for _, entry in zip(range(most + 1), listing, strict=False)]
-            for entry in entries:
-                entry.is_symlink()  # where the listing has no types, this needs the descriptor
+                for _, entry in zip(range(most + 1), listing, strict=False):
+                    entries.append(entry.name)
+                    if entry.is_symlink():
+                        links.append(entry.name)
         finally:
             os.close(fd)
         self.root.entries_left -= len(entries)
@@ -84,15 +86,15 @@ class Directory:
             raise OSError(errno.EFBIG, f"more than {limits.IMAGE_DIRECTORY_ENTRIES} entries")
         if len(entries) > most:
             raise OSError(errno.EFBIG, "too many entries in all the directories that were listed")
-        return entries
+        return entries, links
 
     def names(self) -> list[str]:
-        return [entry.name for entry in self._entries()]
+        return self._list()[0]
 
     def names_and_links(self) -> tuple[set[str], set[str]]:
         """Gives all the names, and those of the symbolic links among them."""
-        entries = self._entries()
-        return {entry.name for entry in entries}, {entry.name for entry in entries if entry.is_symlink()}
+        names, links = self._list()
+        return set(names), set(links)
 
     def child(self, name: str) -> Directory:
         """Opens a subdirectory."""

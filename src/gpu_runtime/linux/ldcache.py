@@ -129,7 +129,7 @@ def read_index(data: bytes) -> Index:
     cache, table = _split_cache(data)
     words = struct.unpack(f"<{len(table) // 4}I", table)
     flags, starts = words[_FLAGS::_ENTRY_WORDS], words[_PATH_AT::_ENTRY_WORDS]
-    ends = [cache.find(b"\0", start, start + _PATH_MAX) for start in starts]
+    ends = [cache.find(0, start, start + _PATH_MAX) for start in starts]
     if -1 in ends:
         raise ValueError("the linker cache points outside itself")
     if sum(ends) - sum(starts) > 2 * limits.LINKER_CACHE_BYTES:
@@ -140,13 +140,13 @@ def read_index(data: bytes) -> Index:
     directories: dict[str, dict[str, int]] = {}
     namesakes: dict[tuple[str, int], list[str]] = {}
     # Entries of one name are neighbours.
-    last_name, last_abi, last_directory = "", 0, ""
+    last_name, last_abi, last_directory = "", 0, "\0"
     for path, flag in zip(paths.split("\0"), flags, strict=False):
         directory, _, name = path.rpartition("/")
         abi = flag & ABI_MASK
-        if directory not in directories:
-            directories[directory] = {}
-        directories[directory][name] = abi
+        if directory != last_directory:
+            names = directories.setdefault(directory, {})
+        names[name] = abi
         if name == last_name and abi == last_abi:
             namesakes.setdefault((name, abi), [last_directory]).append(directory)
         last_name, last_abi, last_directory = name, abi, directory

@@ -1,6 +1,8 @@
 """The start path's bytecode in one file: it is used only while it is true, and only if it can be trusted."""
 
 import os
+import subprocess
+import sys
 from importlib.util import module_from_spec
 
 import pytest
@@ -58,6 +60,53 @@ def test_a_current_archive_is_not_written_again(package, archive):
     before = archive.stat().st_ino
     write_archive(str(archive), str(package))
     assert archive.stat().st_ino == before
+
+
+MODULES = {
+    "first": '''"""Imports ahead."""
+from __future__ import annotations
+from gpu_runtime.plan import second
+from gpu_runtime.plan.inner.third import Value
+def describe(value: Undefined) -> Undefined:
+    """Nothing else."""
+result = (second.__name__, second.__package__, second.__file__, Value.__annotations__, describe(0))
+''',
+    "second": "from gpu_runtime.plan import first\nfrom gpu_runtime.plan.sample import value\n",
+    "inner/__init__": "",
+    "inner/third": "from __future__ import annotations\nclass Value:\n    field: Undefined\n",
+    "failing": "from gpu_runtime.plan import broken\n",
+    "broken": "'Line 1.'\nraise KeyError\n",
+}
+SCRIPT = """
+import sys, gpu_runtime
+from gpu_runtime.cli.launch import Archive
+gpu_runtime.__path__[:] = [sys.argv[1]]
+sys.meta_path.insert(0, Archive(sys.argv[2], sys.argv[1]))
+from gpu_runtime.plan import first
+print(first.result, first.second.value, gpu_runtime.plan.inner.__path__)
+try:
+    from gpu_runtime.plan import failing
+except KeyError as error:
+    place = error.__traceback__
+    while place.tb_next:
+        place = place.tb_next
+    print(place.tb_lineno, place.tb_frame.f_code.co_filename)
+print(sorted(name for name in sys.modules if name.startswith("gpu_runtime")))
+"""
+
+
+def test_cycles_failures_and_stale_modules_go_as_without_an_archive(package, archive):
+    (package / "plan/inner").mkdir()
+    for name, source in MODULES.items():
+        (package / f"plan/{name}.py").write_text(source)
+    write_archive(str(archive), str(package))
+    (package / "plan/sample.py").write_text("value = 'edited'\n")
+
+    def output(path):
+        return subprocess.check_output([sys.executable, "-B", "-c", SCRIPT, package, path], text=True)
+
+    assert imported(archive, "gpu_runtime.plan.inner.third")
+    assert output(archive) == output(package / "none")
 
 
 def give_away(path):

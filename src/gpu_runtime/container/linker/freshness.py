@@ -15,7 +15,8 @@ library is opened. So file times can only add to the checks.
 - A name in the cache is the library that it was. The same goes for libfoo.so.1.2, if the link libfoo.so.1 is in the
   cache and no other file is named like that.
 - That link leads to that file. This is checked, unless a directory has more than `LINKER_CHECKED_LINKS` such pairs.
-  In one that has, whatever file a SONAME link of the cache leads to is also taken to have that SONAME.
+  In one that has, whatever file a SONAME link of the cache leads to is also taken to have that SONAME. So is a
+  further link that leads to such a name.
 """
 
 from __future__ import annotations
@@ -130,8 +131,7 @@ class _Check:
         if os.fstat(directory.fd).st_mtime_ns > (self.written or 0):
             doubtful = unlisted.union(cached)
         else:
-            explained = _files_behind(links.intersection(cached), unlisted - links, directory)
-            doubtful = unlisted.difference(explained) | winners
+            doubtful = _unexplained(unlisted, links, directory) | winners
         if any(name.endswith(ASIDE_SUFFIX) for name in doubtful):
             raise ValueError(f"an earlier grant has set files aside in {quoted(path)}")
 
@@ -218,14 +218,27 @@ def _abi(bits: int) -> int:
     return CACHE_FLAGS[bits] & ldcache.ABI_MASK
 
 
-def _files_behind(links: set[str], files: set[str], directory: Directory) -> list[str]:
-    """Picks the files that these links of the cache account for, and that therefore need not be opened."""
-    pairs = _pair_with_links(files, links)
+def _unexplained(unlisted: set[str], links: set[str], directory: Directory) -> set[str]:
+    """Picks the names, of those that the cache lacks, for which none of the cache's links accounts."""
+    listed_links = links - unlisted
+    pairs = _pair_with_links(unlisted - links, listed_links)
     if len(pairs) <= limits.LINKER_CHECKED_LINKS:
-        return [file for link, file in pairs.items() if directory.link_target(link) == file]
+        return unlisted.difference(
+            file for link, file in pairs.items() if directory.link_target(link) == file
+        )
     # A large directory has many files that are not named like their links. To read a link is cheaper than to open one.
-    others = [directory.link_target(link) or "" for link in links.difference(pairs) if ".so." in link]
-    return [*pairs.values(), *others]
+    others = [directory.link_target(link) for link in listed_links.difference(pairs) if ".so." in link]
+    aliases = [link for link in links & unlisted if _is_alias(link, listed_links, directory)]
+    return unlisted.difference(pairs.values(), others, aliases)
+
+
+def _is_alias(link: str, listed_links: set[str], directory: Directory) -> bool:
+    """Whether a link leads to a SONAME link of the cache, and would get no entry of its own.
+
+    One that begins that SONAME, as libfoo.so does, is for linking, and ldconfig lists it.
+    """
+    target = (directory.link_target(link) or "") if is_library_name(link) else ""
+    return target in listed_links and ".so." in target and not target.startswith(link)
 
 
 def _pair_with_links(files: set[str], links: set[str]) -> dict[str, str]:
