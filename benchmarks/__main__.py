@@ -33,6 +33,13 @@ def main():
         choices=arms.GROUPS,
         help="run only these cases; may be repeated (default: all)",
     )
+    parser.add_argument(
+        "--targets",
+        dest="group",
+        action="store_const",
+        const=[name for name, cases in arms.GROUPS.items() if any(case.target for case in cases)],
+        help="run only the groups that have targets",
+    )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     options = parser.parse_args()
     if options.rounds < 1:

@@ -7,6 +7,7 @@ covered as soon as the code uses it.
 import contextlib
 import json
 import os
+import shutil
 import stat
 import uuid
 from pathlib import Path
@@ -28,11 +29,12 @@ from tests.harness.launchers import install_launcher
 from tests.harness.specs import asking_for, tmpfs
 from tests.harness.ways_in import CDI_HOOKS, CONTAINER_CLI, OUR_WAYS
 
-# Every way in prepares the rootfs with the same function, so one of them is enough for `merge`.
+# Every way in prepares the rootfs with the same function, so one of them is enough for `merge` and `auto`.
 # NVIDIA's hooks find the driver's libraries in a way of their own.
 ROUTES = [
     *((way, "ldconfig") for way in (*OUR_WAYS, CONTAINER_CLI, CDI_HOOKS)),
     ("wrapper", "merge"),
+    ("wrapper", "auto"),
     (CDI_HOOKS, "merge"),
 ]
 HWCAPS_COPY = f"{LIBRARY_DIRECTORY}/glibc-hwcaps/x86-64-v2/libcuda.so.1"
@@ -75,6 +77,8 @@ class Lab:
         self._on_disk = _within_filesystem(directory)
         self.mounted = []  # the sources of the last start's mounts
         self._files = _read_tree(_build_image(directory / "image"))
+        # `auto` would give that image up at first sight, and look at none of its libraries.
+        self._tidy_files = _read_tree(_tidy(directory / "image"))
         self._paths_of = {}
         self.paths = self._survey()
         # Whatever a link leads to is there on the host, and looks just like the image's own.
@@ -93,7 +97,7 @@ class Lab:
         try:
             bundle.rootfs.mkdir()
             kernel.mount("tmpfs", bundle.rootfs)
-            _write_tree(bundle.rootfs, self._files)
+            _write_tree(bundle.rootfs, self._tidy_files if linker_cache == "auto" else self._files)
             # A volume of libraries takes ldconfig, whatever the setting.
             volume = bind_mount(self.volume, "/opt/volume" if linker_cache == "ldconfig" else "/data")
             spec = self._spec | {"mounts": [*self._spec["mounts"], volume, *mounts]}
@@ -207,6 +211,12 @@ def _build_image(root):
     return root
 
 
+def _tidy(root):
+    shutil.rmtree((root / HWCAPS_COPY[1:]).parents[1])
+    update_linker_cache(root)
+    return root
+
+
 def _within_filesystem(path):
     """What mountinfo would call `path`, were it the source of a mount."""
     kernel.bind(path, path)
@@ -277,6 +287,13 @@ def test_the_survey_finds_what_we_read_and_what_we_write(lab):
     }
 
 
+def test_with_no_trap_auto_takes_every_check_and_merges(lab):
+    with lab.bundle("auto") as bundle:
+        assert lab.start("wrapper", bundle, "auto") is None
+        grants = [record for record in lab.launcher.records() if record["event"] == "grant"]
+        assert grants[-1]["linker_cache"]["method"] == "merge"
+
+
 def test_nvidias_hooks_are_rehearsed_as_far_as_their_mount(lab):
     with lab.bundle() as bundle:
         assert lab.start(CDI_HOOKS, bundle) is None
@@ -298,7 +315,7 @@ def test_the_watch_notices_a_trap_that_is_sprung(lab, trap):
     ("way", "linker_cache", "trap"),
     cases(
         [(*route, trap) for route in ROUTES for trap in TRAPS],
-        ("wrapper", "merge", "link-out"),
+        ("wrapper", "auto", "link-out"),
         ("wrapper", "ldconfig", "fifo"),
         ("prestart", "ldconfig", "link-up"),
         (CDI_HOOKS, "ldconfig", "link-out"),

@@ -1,11 +1,14 @@
 """A warm start keeps off the procfs files whose reading wakes a GPU and waits for the driver's one lock."""
 
 import re
+import signal
 
 import pytest
 
+from tests.harness.caches import delete_caches
 from tests.harness.compiler import compile_library
 from tests.harness.images import copy_image
+from tests.harness.node_service import NodeService
 from tests.harness.prerequisites import lacking
 from tests.harness.runtimes import find_program
 from tests.harness.ways_in import (
@@ -54,6 +57,31 @@ def test_no_warm_start_reads_them(launcher, runtime, gpus_read, by_way, prepare)
     assert launcher.ctl("list").returncode == 0
 
     assert gpus_read(**by_way(launcher, runtime, "all")) == set()
+
+
+@pytest.mark.node("h100-mig")
+@pytest.mark.parametrize(
+    ("by_way", "devices"),
+    [
+        (by_wrapper, "all"),
+        pytest.param(by_wrapper, "1:0", marks=pytest.mark.exhaustive),
+        pytest.param(by_hook, "1:0", marks=pytest.mark.exhaustive),
+        pytest.param(by_cdi, "1:0", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_with_the_service_not_even_the_first_start_after_a_boot_calls_the_driver(
+    node, launcher, runtime, gpus_read, by_way, devices
+):
+    service = NodeService(launcher, node)
+    try:
+        service.wait_until_ready()
+        service.process.send_signal(signal.SIGSTOP)
+        delete_caches(launcher)
+        node.set_fault(None, "crash")  # so that a start which asked NVML would be refused
+
+        assert gpus_read(**by_way(launcher, runtime, devices)) == set()
+    finally:
+        service.stop()
 
 
 def test_only_a_file_that_the_driver_made_anew_is_read_and_only_once(node, launcher, runtime, gpus_read):

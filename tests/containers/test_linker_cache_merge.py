@@ -249,6 +249,18 @@ def test_ldconfig_stands_in_for_an_unusable_cache(node, run_container, merging, 
     assert driver_version(container) == node.driver_version
 
 
+def test_the_log_says_when_a_merge_gave_way_to_ldconfig(install, fake_runc, in_sandbox, make_bundle):
+    launcher, bundle = install(fake_runc, {"linker-cache": "merge"}), make_bundle(env=GPU)
+    cache = bytearray((bundle.rootfs / CACHE).read_bytes())
+    cache[28] = 3  # cache_file_new_flags_endian_big, in glibc's sysdeps/generic/dl-cache.h
+    (bundle.rootfs / CACHE).write_bytes(cache)
+
+    read_handover(launcher.run("create", "--bundle", bundle.path, bundle.id))
+
+    assert launcher.records(bundle.id)[-1]["linker_cache"]["method"] == "ldconfig"
+    assert b"libcuda.so.1" in (bundle.rootfs / CACHE).read_bytes()
+
+
 @pytest.mark.parametrize("setting", ["ldconfig", pytest.param("merge", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("kind", [image_kinds.debian, image_kinds.distroless])
 def test_a_host_without_ldconfig_still_gives_the_driver(

@@ -85,4 +85,5 @@ def _compile_lean(tree: ast.Module, path: str) -> CodeType:
     futures = [node for node in tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     tree.body = [node for node in tree.body if node not in futures]
     flags = __future__.annotations.compiler_flag if futures else 0
-    return compile(tree, path, "exec", flags, dont_inherit=True, optimize=0)
+    code: CodeType = compile(tree, path, "exec", flags, dont_inherit=True, optimize=0)
+    return code

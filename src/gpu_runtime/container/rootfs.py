@@ -6,7 +6,7 @@ import os
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.container.linker.cache import cache_planned_driver
+from gpu_runtime.container.linker.cache import Choice, cache_planned_driver
 from gpu_runtime.container.linker.ldconfig import Ldconfig
 from gpu_runtime.container.links import make_links, remove_links
 from gpu_runtime.container.sharing import is_in_use
@@ -17,16 +17,19 @@ from gpu_runtime.plan.model import Plan
 
 def prepare_rootfs(
     root: Root, plan: Plan, image: Image, settings: Settings, ldconfig: Ldconfig, warnings: list[str]
-) -> None:
-    """Makes the part of a plan that no spec can hold: links, the linker cache and the loader's files."""
+) -> Choice | None:
+    """Makes the part of a plan that no spec can hold: links, the linker cache and the loader's files.
+
+    If the cache could not be made by the method that was chosen, this says how it was made.
+    """
     try:
         if not image.obstacle(plan.driver_dir.path):
             _make_mount_point(root, plan.driver_dir.path)
         make_links(root, plan.links, image, warnings)
-        if plan.library_dirs:
-            cache_planned_driver(root, plan, image, settings, ldconfig)
+        fallback = cache_planned_driver(root, plan, image, settings, ldconfig) if plan.library_dirs else None
         for text in plan.texts:
             root.write(text.path, text.content.encode("utf-8", "surrogateescape"))
+        return fallback
     except (OSError, ValueError) as error:
         raise Refusal(
             f"cannot prepare the container's root filesystem {root.path}: {quoted_reason(error)}",

@@ -65,7 +65,8 @@ def edit_spec(
         from gpu_runtime.cdi.numbers import with_true_numbers
         from gpu_runtime.cdi.registry import load_registry, resolve
 
-        edits = resolve(load_registry(settings.cdi_spec_dirs, settings.state_dir), requested.cdi_names)
+        registry = load_registry(settings.cdi_spec_dirs, settings.state_dir, requested.cdi_names)
+        edits = resolve(registry, requested.cdi_names)
         edits = with_true_numbers(edits, settings.host_root, progress.warnings)
         apply_edits(editor, edits, bundle.container(dry_run=dry_run))
         if edits.mounts:
@@ -87,16 +88,17 @@ def edit_spec(
 
 
 def prepare_bundle(
-    bundle: Bundle, grant: Grant, ldconfig: Ldconfig, warnings: list[str], *, is_replacing: bool
+    bundle: Bundle, grant: Grant, ldconfig: Ldconfig, progress: Progress, *, is_replacing: bool
 ) -> None:
     """Makes what the edited spec relies on: the host's nodes, the stage, and the links and files in the rootfs."""
     settings, container, _, root, image, plan = grant.decision
     assert root is not None
-    prepare_host_nodes(plan.devices, settings, warnings, mounted=not container.can_make_nodes)
+    prepare_host_nodes(plan.devices, settings, progress.warnings, mounted=not container.can_make_nodes)
     write_stage(grant.stage, specs.get(bundle.spec, "linux.mountLabel", str))
     if is_replacing:
         clear_earlier_grant(container)
-    rootfs.prepare_rootfs(root, plan, image, settings, ldconfig, warnings)
+    if fallback := rootfs.prepare_rootfs(root, plan, image, settings, ldconfig, progress.warnings):
+        progress.linker_cache = fallback
 
 
 def clear_earlier_grant(container: Container) -> None:

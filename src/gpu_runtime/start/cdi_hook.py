@@ -56,7 +56,7 @@ def finish_cdi(bundle: Bundle, pid: int, settings: Settings, progress: Progress)
         # The spec may have been written while nvidia-uvm was not loaded.
         missing = tuple(device for device in planned if device.node.path in UVM and device not in given)
         placed, label = aliases + missing, specs.get(bundle.spec, "linux.mountLabel", str)
-        apply_live(decision, pid, ldconfig, progress.warnings, placed=placed, allowed=missing, label=label)
+        apply_live(decision, pid, ldconfig, progress, placed=placed, allowed=missing, label=label)
     log_grant(progress, decision.plan._replace(devices=given + missing))
 
 

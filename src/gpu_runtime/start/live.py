@@ -11,13 +11,14 @@ from gpu_runtime.linux.confined import Root
 from gpu_runtime.plan.model import Device
 from gpu_runtime.plan.tree import with_tree
 from gpu_runtime.start.pipeline import Decision, prepare_host_nodes
+from gpu_runtime.start.progress import Progress
 
 
 def apply_live(
     decision: Decision,
     pid: int,
     ldconfig: Ldconfig,
-    warnings: list[str],
+    progress: Progress,
     *,
     placed: tuple[Device, ...],
     allowed: tuple[Device, ...],
@@ -30,13 +31,14 @@ def apply_live(
     settings, _, _, root, image, plan = decision
     assert root is not None
     plan = with_tree(plan, decision.node, settings)
-    _check_environment(decision, warnings)
+    _check_environment(decision, progress.warnings)
     owner = _node_owner(decision)
-    prepare_host_nodes(placed, settings, warnings, mounted=owner is None)
+    prepare_host_nodes(placed, settings, progress.warnings, mounted=owner is None)
     nodes = [device.node for device in placed if owner or not device.anticipated]
     view = read_view(plan.proc, image)
     # From the runtime's namespace the rootfs has none of the container's mounts on it, as for the wrapper.
-    rootfs.prepare_rootfs(root, plan, image, settings, ldconfig, warnings)
+    if fallback := rootfs.prepare_rootfs(root, plan, image, settings, ldconfig, progress.warnings):
+        progress.linker_cache = fallback
 
     def mount_everything(inner: Root) -> None:
         live.mount_driver(inner, plan, label)

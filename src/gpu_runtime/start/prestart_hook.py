@@ -34,5 +34,5 @@ def prestart(bundle: Bundle, pid: int, config: str, progress: Progress) -> None:
         decision = decide(request, bundle.container(), settings, progress, pid=pid)
         devices = decision.plan.devices
         label = specs.get(bundle.spec, "linux.mountLabel", str)
-        apply_live(decision, pid, ldconfig, progress.warnings, placed=devices, allowed=devices, label=label)
+        apply_live(decision, pid, ldconfig, progress, placed=devices, allowed=devices, label=label)
     log_grant(progress, decision.plan)

@@ -45,7 +45,7 @@ def grant_to_process(
     devices = decision.plan.devices
     placed, allowed = devices if nodes else (), devices if cgroup else ()
     with Ldconfig(early=False) as ldconfig:
-        apply_live(decision, pid, ldconfig, progress.warnings, placed=placed, allowed=allowed)
+        apply_live(decision, pid, ldconfig, progress, placed=placed, allowed=allowed)
     log_grant(progress, decision.plan)
 
 

@@ -26,7 +26,7 @@ def grant_gpus(bundle: Bundle, config: str, progress: Progress) -> None:
         data = bundle.encode()
         is_replacing = took_back and data != bundle.stored()
         if edit.grant:
-            prepare_bundle(bundle, edit.grant, ldconfig, progress.warnings, is_replacing=is_replacing)
+            prepare_bundle(bundle, edit.grant, ldconfig, progress, is_replacing=is_replacing)
         elif is_replacing:
             clear_earlier_grant(bundle.container())
         bundle.save(data)

@@ -79,10 +79,13 @@ def _why_not_merge(root: Root, driver: _Driver, image: Image, settings: Settings
 
 def cache_planned_driver(
     root: Root, plan: Plan, image: Image, settings: Settings, ldconfig: Ldconfig
-) -> None:
-    """Writes the cache for a driver that is yet to be mounted. `settings` name the method that was chosen."""
+) -> Choice | None:
+    """Writes the cache for a driver that is yet to be mounted, and says so if that took another method.
+
+    `settings` name the method that was chosen.
+    """
     volumes = {} if settings.linker_cache == "merge" else library_volumes(root, image)
-    _write_cache(root, _planned_driver(plan), image, settings, ldconfig, volumes)
+    return _write_cache(root, _planned_driver(plan), image, settings, ldconfig, volumes)
 
 
 def _planned_driver(plan: Plan) -> _Driver:
@@ -138,10 +141,13 @@ def _write_cache(
     settings: Settings,
     ldconfig: Ldconfig,
     volumes: dict[str, str],
-) -> None:
-    """Makes the cache by the chosen method, or else by the other. The sandbox mounts `volumes`."""
+) -> Choice | None:
+    """Makes the cache by the chosen method, or else by ldconfig, and then says so. The sandbox mounts `volumes`."""
     cache = _merged(root, driver) if settings.linker_cache == "merge" else None
+    fallback = None
     if cache is None and (program := find_ldconfig(settings)):
+        if settings.linker_cache == "merge":
+            fallback = Choice("ldconfig", "the driver could not be merged into the image's cache")
         # The host's ldconfig knows only the host's system directories.
         theirs = [f"include {LINKER_CONF}"] if image.linker_conf else []
         conf = [*driver.search_dirs, *theirs, *image.system_dirs, image.library32_dir]
@@ -152,6 +158,7 @@ def _write_cache(
     # With neither, the cache holds only the driver, and the loader seeks the rest in its default directories.
     cache = cache or _merged(root, driver) or ldcache.merge_entries(ldcache.EMPTY, _entries(root, driver))
     root.write(LINKER_CACHE, with_entries_in_use(root, cache))
+    return fallback
 
 
 def _merged(root: Root, driver: _Driver) -> bytes | None:
