@@ -17,13 +17,19 @@ from gpu_runtime.linux.identity import is_real_root
 from gpu_runtime.linux.processes import Process, list_processes, others_are_hidden
 from gpu_runtime.node import procfs
 from gpu_runtime.node.load import Scope, load_node
-from gpu_runtime.node.model import Accelerator, accelerators_of
+from gpu_runtime.node.model import Accelerator, Gpu, accelerators_of
 
 _MANIFESTS_NAMESPACE = "kube-system"
 
 
 def find_holders(settings: Settings) -> Report:
     """Lists each device that each running container can open, in the order of the devices."""
+    report = find_holdings(settings)
+    return report._replace(holdings=_mark_allocated(report.holdings, settings, report.warnings))
+
+
+def find_holdings(settings: Settings, gpus: tuple[Gpu, ...] | None = None) -> Report:
+    """Does the same without asking the kubelet. Given the node's GPUs, it does not ask NVML either."""
     processes = list_processes()
     blind_spots = _blind_spots(processes)
     inspectable = {process.pid: process for process in processes if process.mount_namespace}
@@ -37,10 +43,10 @@ def find_holders(settings: Settings) -> Report:
         if ids and process.is_running():
             held += [(container, driver_id, confined) for driver_id in ids]
     warnings = list(blind_spots)
-    devices = _describe_devices(settings, {driver_id for _, driver_id, _ in held}, warnings)
+    devices = _describe_devices(settings, gpus, {driver_id for _, driver_id, _ in held}, warnings)
     holdings = [Holding(container, devices[driver_id], confined) for container, driver_id, confined in held]
     holdings = [_mark_role(holding, inspectable[holding.container.pid], settings) for holding in holdings]
-    holdings = _mark_allocated(_mark_shared(holdings), settings, warnings)
+    holdings = _mark_shared(holdings)
     return Report(sorted(holdings, key=_order), not blind_spots, warnings)
 
 
@@ -57,13 +63,13 @@ def _blind_spots(processes: list[Process]) -> list[str]:
 
 
 def _describe_devices(
-    settings: Settings, ids: set[DriverId], warnings: list[str]
+    settings: Settings, gpus: tuple[Gpu, ...] | None, ids: set[DriverId], warnings: list[str]
 ) -> dict[DriverId, HeldDevice]:
     """Looks the devices up in the node, or else in procfs: a sick node must not hide their holders."""
     if not ids:  # NVML wakes idle GPUs
         return {}
     try:
-        gpus = load_node(settings, Scope(mig=True), [], fresh=True).gpus
+        gpus = gpus or load_node(settings, Scope(mig=True), [], fresh=True).gpus
     except (Refusal, OSError) as error:
         warnings.append(f"devices are shown without their indices and health: {reason(error)}")
         by_minor = {gpu.minor: gpu for gpu in procfs.list_gpus(settings.host_root)}
