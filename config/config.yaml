@@ -134,7 +134,11 @@ kubernetes:
   # asks for, and the excess is logged), enforce (it gets only its allocation) or ignore.
   #allocation-policy: warn
 
-  # Namespaces that the policy does not apply to: those of the device plugin and of monitoring agents.
+  # DaemonSets that the policy does not apply to, such as the device plugin and monitoring agents. Each is
+  # NAMESPACE/NAME, or NAMESPACE/NAME/CONTAINER for one of its containers.
+  #exempt-workloads: []
+
+  # Namespaces in which it applies to no pod.
   #exempt-namespaces: []
 
   # The kubelet's record of allocations. It stays here whatever the kubelet's --root-dir is.

@@ -14,12 +14,13 @@ POD = "839d72b2-2fcb-4351-ba41-4e29a128af2a"
 OTHER_POD = "11111111-2fcb-4351-ba41-4e29a128af2a"
 
 
-def containerd(uid=POD, name="main", namespace="team"):
+def containerd(uid=POD, name="main", namespace="team", pod="web"):
     fields = {
         "container-type": "container",
         "sandbox-uid": uid,
         "container-name": name,
         "sandbox-namespace": namespace,
+        "sandbox-name": pod,
     }
     return {f"io.kubernetes.cri.{key}": value for key, value in fields.items()}
 
@@ -83,6 +84,25 @@ def pod(make_container):
 
 def warnings(launcher, container):
     return [each["message"] for each in launcher.records(container.id) if each["event"] == "warning"]
+
+
+def test_the_log_names_the_pod_and_only_the_exempt_workload_keeps_its_gpus(checkpoint, pod, node, launcher):
+    settings = {
+        "allocation-policy": "enforce",
+        "checkpoint": str(checkpoint),
+        "exempt-workloads": ["ops/agent"],
+    }
+    launcher.configure({"kubernetes": settings})
+    agent, imitator = (
+        pod("0", containerd(namespace=name, pod="agent-x7k2p")).start() for name in ("ops", "team")
+    )
+
+    assert (open_gpus(agent, node), open_gpus(imitator, node)) == ({0}, set())
+    (grant,), (excess, warning) = launcher.records(agent.id), launcher.records(imitator.id)
+    assert grant["pod"] == {"namespace": "ops", "name": "agent-x7k2p", "uid": POD, "container": "main"}
+    assert excess["pod"] == warning["pod"] == grant["pod"] | {"namespace": "team"}
+    assert (excess["policy"], excess["excess"], excess["allocated"]) == ("enforce", ["0"], [])
+    assert "team/agent-x7k2p" in warning["message"]
 
 
 def test_a_pod_gets_its_own_gpus_or_fewer_whatever_it_asks_for(allocate, pod, node, launcher):

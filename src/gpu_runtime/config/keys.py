@@ -8,9 +8,21 @@ from typing import Annotated, NamedTuple, get_args, get_type_hints
 
 from gpu_runtime.base import limits
 from gpu_runtime.config.settings import CAPABILITIES, Settings
-from gpu_runtime.config.validation import Validator, all_of, boolean, list_of, must_be, name, one_of, rule
+from gpu_runtime.config.validation import (
+    Validator,
+    all_of,
+    boolean,
+    list_of,
+    matching,
+    must_be,
+    name,
+    one_of,
+    rule,
+)
 
 FORMAT_VERSION = 1
+# RFC 1123's label, as Kubernetes asks of a namespace and a container. A DaemonSet's name may have several.
+DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 
 
 def _path(value: object, wanted: str = "an absolute path") -> str:
@@ -39,6 +51,11 @@ _seconds = rule(
     lambda value: type(value) in (int, float) and 0 < value <= 3600,
 )
 
+_workload = matching(
+    rf"{DNS_LABEL}/[a-z0-9]([-.a-z0-9]{{0,251}}[a-z0-9])?(/{DNS_LABEL})?",
+    "NAMESPACE/DAEMONSET or NAMESPACE/DAEMONSET/CONTAINER, in lower case and with no wildcard",
+)
+
 # Each is the type that Settings holds, with the validator that makes it from what the file says.
 Switch = Annotated[bool, boolean]
 SwitchOrWarn = Annotated[
@@ -49,6 +66,7 @@ Path = Annotated[str, _path]
 PathOrNone = Annotated[str, _path_or_none]
 Paths = Annotated[tuple[str, ...], _tuple_of(_path)]
 Names = Annotated[tuple[str, ...], _tuple_of(name)]
+Workloads = Annotated[tuple[str, ...], _tuple_of(_workload)]
 Programs = Annotated[tuple[str, ...], all_of(rule("a list of at least one item", bool), _tuple_of(_program))]
 Capabilities = Annotated[tuple[str, ...], _tuple_of(one_of(*CAPABILITIES))]
 LinkerCache = Annotated[str, one_of("auto", "ldconfig", "merge")]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.config import documents, nvidia_toml
-from gpu_runtime.config.keys import FORMAT_VERSION, KEYS
+from gpu_runtime.config.keys import DNS_LABEL, FORMAT_VERSION, KEYS
 from gpu_runtime.config.validation import check, rule, table
 
 _SECTIONS = sorted({key.partition(".")[0] for key in KEYS if "." in key})
@@ -53,13 +54,27 @@ def parse_config(path: str, data: bytes) -> Parsed:
         if is_nvidia_toml(path):
             return Parsed(*nvidia_toml.translate(content))
         values = _own_values(documents.load_yaml(content))
-        return Parsed(values, {key: key for key in values}, [])
+        return Parsed(values, {key: key for key in values}, _impossible_namespaces(values))
     except ValueError as error:
         raise Refusal(
             f"the configuration {path} is not valid: {str(error).rstrip('.')}",
             cure=f"Correct it, then check it with `gpu-runtime-ctl config {shlex.quote(path)}`.",
             code="configuration.invalid",
         ) from error
+
+
+def _impossible_namespaces(values: dict[str, Any]) -> list[str]:
+    """Notes the exempt namespaces that no cluster can have. They are no error, since release 0.1 accepted them."""
+    return [
+        f"kubernetes.exempt-namespaces lists {quoted(name)}, which exempts nothing: no namespace can have that name. "
+        + (
+            "For one DaemonSet, use kubernetes.exempt-workloads"
+            if "/" in name
+            else "Name each in full, in lower case"
+        )
+        for name in values.get("kubernetes.exempt-namespaces", ())
+        if not re.fullmatch(DNS_LABEL, name)
+    ]
 
 
 def valid_part(data: bytes) -> Parsed:

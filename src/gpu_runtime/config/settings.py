@@ -69,6 +69,7 @@ class Settings(NamedTuple):
 
     allocation_policy: Annotated[keys.AllocationPolicy, "kubernetes.allocation-policy"] = "warn"
     exempt_namespaces: Annotated[keys.Names, "kubernetes.exempt-namespaces"] = ()
+    exempt_workloads: Annotated[keys.Workloads, "kubernetes.exempt-workloads"] = ()
     kubelet_checkpoint: Annotated[keys.Path, "kubernetes.checkpoint"] = (
         "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
     )

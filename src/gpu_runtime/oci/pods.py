@@ -14,7 +14,12 @@ _CONTAINERD = "io.kubernetes.cri."
 _CRIO_MARK = "io.kubernetes.cri-o.Labels"
 _CRIO_OWN_ANNOTATIONS = "io.kubernetes.cri-o.Annotations"
 _CRIO_INFRA_NAME = "POD"  # no name that a pod's container can have
-_LABELS = ("io.kubernetes.pod.uid", "io.kubernetes.container.name", "io.kubernetes.pod.namespace")
+_LABELS = (
+    "io.kubernetes.pod.uid",
+    "io.kubernetes.container.name",
+    "io.kubernetes.pod.namespace",
+    "io.kubernetes.pod.name",
+)
 _UID_CHARACTERS = frozenset("0123456789abcdef-")
 
 
@@ -24,6 +29,11 @@ class PodContainer(NamedTuple):
     uid: str = ""
     name: str = ""
     namespace: str = ""
+    pod_name: str = ""
+
+    def fields(self) -> dict[str, str]:
+        """Gives it as the log has it."""
+        return {"namespace": self.namespace, "name": self.pod_name, "uid": self.uid, "container": self.name}
 
 
 def pod_container(spec: specs.Spec) -> PodContainer | None:
@@ -34,7 +44,7 @@ def pod_container(spec: specs.Spec) -> PodContainer | None:
     annotations, cgroup = specs.get(spec, "annotations", dict), specs.get(spec, "linux.cgroupsPath", str)
     identities = []
     if _CONTAINERD + "container-type" in annotations or _CONTAINERD + "sandbox-uid" in annotations:
-        keys = ("sandbox-uid", "container-name", "sandbox-namespace")
+        keys = ("sandbox-uid", "container-name", "sandbox-namespace", "sandbox-name")
         identities.append(PodContainer(*(str(annotations.get(_CONTAINERD + key, "")) for key in keys)))
     if _CRIO_MARK in annotations:
         identities.append(PodContainer(*(str(annotations.get(label, "")) for label in _LABELS)))

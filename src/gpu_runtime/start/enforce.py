@@ -11,12 +11,15 @@ from gpu_runtime.oci.pods import PodContainer
 from gpu_runtime.request.allocation import Allocation, parse_allocation
 from gpu_runtime.request.capabilities import read_capabilities
 from gpu_runtime.request.cdi import is_nvidias
+from gpu_runtime.request.exemptions import is_exempt
 from gpu_runtime.request.features import MIG_FEATURES
 from gpu_runtime.request.ids import id_key, parse_ids
 from gpu_runtime.request.model import DeviceId, Request, Requested
 from gpu_runtime.request.requirements import read_requirements
+from gpu_runtime.start.progress import Progress
 
 _SOURCE = "the kubelet's allocation"
+_MOST_LOGGED_ITEMS, _LONGEST_LOGGED_ITEM = 16, 128
 
 
 class Restriction(NamedTuple):
@@ -25,15 +28,12 @@ class Restriction(NamedTuple):
     """What was asked for beyond that, for the log."""
 
 
-def hold_to_allocation(
-    requested: Requested, pod: PodContainer, env: dict[str, str], settings: Settings, warnings: list[str]
-) -> Requested:
+def hold_to_allocation(progress: Progress, pod: PodContainer, settings: Settings) -> Requested:
     """Gives what the container gets. Under the policy `warn` that is all it asked for, with a warning."""
+    requested, env, warnings = progress.requested, progress.env, progress.warnings
     if requested.request and requested.request.count:
         requested = _any_as_allocation(requested, requested.request, pod, settings, warnings)
-    if settings.allocation_policy == "ignore" or (
-        pod.namespace and pod.namespace in settings.exempt_namespaces
-    ):
+    if settings.allocation_policy == "ignore" or is_exempt(pod.namespace, pod.pod_name, pod.name, settings):
         return requested
     enforcing = settings.allocation_policy == "enforce"
     try:
@@ -45,9 +45,15 @@ def hold_to_allocation(
         warnings.append(f"the container's allocation was not checked: {refusal}")
         return requested
     if excess:
+        progress.excess = {
+            "policy": settings.allocation_policy,
+            "excess": [item[:_LONGEST_LOGGED_ITEM] for item in excess[:_MOST_LOGGED_ITEMS]],
+            "allocated": list(allocation.ids),
+        }
+        named = f"{quoted(f'{pod.namespace}/{pod.pod_name}', 320)} ({pod.uid})" if pod.pod_name else pod.uid
         outcome = "It gets only that" if allocation.ids else "It starts with no GPU"
         warnings.append(
-            f"the container {f'{quoted(pod.name)} ' if pod.name else ''}of pod {pod.uid} asks for "
+            f"the container {f'{quoted(pod.name)} ' if pod.name else ''}of pod {named} asks for "
             f"{quoted(', '.join(excess), 400)}, but was allocated {', '.join(allocation.ids) or 'nothing'}. "
             f"{outcome if enforcing else 'With kubernetes.allocation-policy: enforce, it would not get that'}."
         )

@@ -76,6 +76,8 @@ def log_refusal(progress: Progress, refusal: Refusal) -> None:
 
 
 def log_warnings(progress: Progress) -> None:
+    if progress.excess:
+        _log(progress, "excess", "info", **progress.excess)
     for message in progress.warnings:
         _log(progress, "warning", "warning", message=message)
 
@@ -102,6 +104,7 @@ def _log(progress: Progress, event: str, level: str, **fields: object) -> None:
         "timestamp": _now(precise=True),
         "container": progress.container_id,
         "name": progress.container_name or None,
+        "pod": progress.pod.fields() if progress.pod else None,
         "via": progress.way_in,
         "request": asked,
         **fields,

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gpu_runtime.container.linker.cache import Choice
     from gpu_runtime.node.holds import Draft
     from gpu_runtime.node.model import Accelerator, Node
+    from gpu_runtime.oci.pods import PodContainer
 
 
 class Progress:
@@ -19,6 +20,9 @@ class Progress:
     def __init__(self, container_id: str, way_in: str) -> None:
         self.container_id = container_id
         self.container_name = ""
+        self.pod: PodContainer | None = None
+        self.excess: dict[str, object] = {}
+        """The log's fields for a pod's container that asked for more than its allocation."""
         self.way_in = way_in
         self.began = time.monotonic()
         self.log_file = ""

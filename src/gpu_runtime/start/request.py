@@ -26,7 +26,7 @@ def read_bundle_request(
     if is_sandbox(given.annotations):
         given = RequestInput(env={})
     given = given._replace(annotations=container_annotations(given.annotations) if annotations else {})
-    progress.env = given.env
+    progress.env, progress.pod = given.env, pod_container(bundle.spec)
     settings = _settings_for(given, config)
     progress.log_file = settings.log_file
     progress.requested = read_requested(given, settings, progress.warnings)
@@ -35,13 +35,11 @@ def read_bundle_request(
     from gpu_runtime.oci.names import container_name
 
     progress.container_name = container_name(bundle.spec, progress.container_id)
-    if pod := pod_container(bundle.spec):
+    if progress.pod:
         from gpu_runtime.start.enforce import hold_to_allocation
 
         settings = settings_for_pods(settings)
-        progress.requested = hold_to_allocation(
-            progress.requested, pod, given.env, settings, progress.warnings
-        )
+        progress.requested = hold_to_allocation(progress, progress.pod, settings)
     elif settings.indices_as_counts and (request := progress.requested.request):
         progress.requested = progress.requested._replace(request=_as_count(request, given.env))
     return settings, progress.requested

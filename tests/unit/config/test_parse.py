@@ -31,6 +31,7 @@ EXAMPLES = {
     "sharing.policy": ("exclusive", "exclusive", "private"),
     "sharing.indices-as-counts": ("true", True, "1"),
     "kubernetes.allocation-policy": ("enforce", "enforce", "deny"),
+    "kubernetes.exempt-workloads": ("[gpu/dcgm, a/b.c/d]", ("gpu/dcgm", "a/b.c/d"), "[gpu/dcgm-*]"),
     "kubernetes.exempt-namespaces": ("[gpu-system]", ("gpu-system",), "[1]"),
     "kubernetes.checkpoint": ("/srv/checkpoint", "/srv/checkpoint", "checkpoint"),
     "kubernetes.root-dir": ("/srv/kubelet", "/srv/kubelet", "kubelet"),

@@ -63,7 +63,7 @@ def test_an_unreadable_list_of_the_containers_annotations_names_nothing(granted,
 def test_a_checkpoint_image_cannot_choose_its_identity(granted, forgery):
     spec = crio_container(own_annotations=NAMES | forgery)
 
-    assert pod_container(spec) == PodContainer(POD, "main", "team")
+    assert pod_container(spec) == PodContainer(POD, "main", "team", "train")
     assert granted(spec, "enforce", ["NVIDIA_VISIBLE_DEVICES=all"]).is_empty
 
 

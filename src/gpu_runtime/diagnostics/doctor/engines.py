@@ -314,8 +314,8 @@ def check_allocation(host: Host) -> Iterator[Finding]:
                 f"under {engine.title}, a pod that was allocated no GPU gets all of them if its image asks"
             )
             cure = (
-                "Set kubernetes.allocation-policy to enforce, and list the device plugin's namespace in "
-                "kubernetes.exempt-namespaces."
+                "Set kubernetes.allocation-policy to enforce, and list the device plugin's DaemonSet in "
+                "kubernetes.exempt-workloads."
             )
             found.append(warning("allocation.pods", cause, cure))
         elif engine.runtimes.default in ours:
