@@ -63,6 +63,12 @@ def test_an_unknown_mig_device(node, make_bundle, assert_refused):
     assert_refused(make_bundle(env=asking_for(name)), name)
 
 
+def test_a_bundle_inside_its_own_rootfs(make_bundle, assert_refused):
+    bundle = make_bundle(env=asking_for("0"))
+    (bundle.path / "config.json").write_text(json.dumps(bundle.spec | {"root": {"path": "."}}))
+    assert_refused(bundle, "inside the container's root filesystem")
+
+
 def test_a_refusal_leaves_an_earlier_grant_as_it_was(make_bundle, run_container, assert_refused):
     bundle = make_bundle(env=asking_for("0"))
     run_container(bundle).delete()
