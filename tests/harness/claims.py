@@ -75,7 +75,7 @@ class Claims:
     def wait_for_registrations(self, count):
         """A pod that reaches the kubelet before the driver has registered is retried only a minute later."""
         fetch = ("busybox", "wget", "-qO-", f"http://{_STATUS_ADDRESS}/metrics")
-        sample = f"gpu_dra_driver_registrations_total {count:.1f}"
+        sample = f'gpu_dra_driver_registrations_total{{resource="gpu.nvidia.com"}} {count:.1f}'
         wait_for(lambda: sample in self.cluster.machine.run(*fetch).stdout.splitlines(), self._log)
 
     def slices(self):

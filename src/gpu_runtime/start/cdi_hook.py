@@ -27,8 +27,9 @@ def finish_cdi(bundle: Bundle, pid: int, settings: Settings, progress: Progress)
     """Adds the links, the linker cache, the sockets and the /proc view, for the GPUs that the engine chose."""
     progress.log_file = settings.log_file
     progress.container_name = container_name(bundle.spec, progress.container_id)
+    progress.pod = pod_container(bundle.spec)
     container = bundle.container()
-    if settings.sharing_policy != "shared" and pod_container(bundle.spec):
+    if settings.sharing_policy != "shared" and progress.pod:
         settings = settings_for_pods(settings)
     entries = {
         specs.get(entry, "path", str): entry for entry in specs.items(bundle.spec, "linux.devices", dict)

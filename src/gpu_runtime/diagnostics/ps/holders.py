@@ -18,6 +18,7 @@ from gpu_runtime.linux.processes import Process, list_processes, others_are_hidd
 from gpu_runtime.node import procfs
 from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import Accelerator, Gpu, accelerators_of
+from gpu_runtime.request.exemptions import is_exempt
 
 _MANIFESTS_NAMESPACE = "kube-system"
 
@@ -94,14 +95,14 @@ def _describe(held: DriverId, present: dict[DriverId, Accelerator]) -> HeldDevic
 
 
 def _mark_role(holding: Holding, process: Process, settings: Settings) -> Holding:
-    """Marks the pods of exempt namespaces, and our own services.
+    """Marks the containers that are exempt from the allocation policy, and our own services.
 
-    A tenant could give its program the name of one of ours, so that counts only in the operator's namespaces.
+    A tenant could give its program the name of one of ours, so that counts only where the operator has a say.
     """
     pod = holding.container.pod
     if pod is None:
         return holding
-    exempt = bool(pod.namespace) and pod.namespace in settings.exempt_namespaces
+    exempt = is_exempt(pod.namespace, pod.name, pod.container, settings)
     # A script's name comes after its interpreter's.
     programs = {os.path.basename(argument) for argument in process.arguments()[:2]}
     is_ours = not programs.isdisjoint((DEVICE_PLUGIN, DRA_DRIVER))
