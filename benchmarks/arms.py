@@ -8,6 +8,7 @@ class Node(NamedTuple):
     gpus: int
     nvml_ms: int
     packaged: bool  # a service serves every installation on its node
+    others: int = 0
 
 
 class Setup(NamedTuple):
@@ -25,12 +26,14 @@ class Setup(NamedTuple):
     packaged: bool = True  # the driver is kept and the service runs, as the packages arrange
     linker_cache: str = ""  # in place of the default
     cold: bool = False  # the state directory is deleted before each start
+    by_any: bool = False  # it asks for any:N in place of indices
+    others: int = 0  # containers that are running meanwhile, each with a hold on one of the upper four GPUs
 
     @property
     def node(self):
         """What decides which simulated node it runs on."""
         profile, gpus = ("h100-mig", 4) if self.mig else ("dgx-a100", self.node_gpus)
-        return Node(profile, gpus, self.nvml_ms, self.packaged)
+        return Node(profile, gpus, self.nvml_ms, self.packaged, self.others)
 
     @property
     def devices(self):
@@ -40,18 +43,20 @@ class Setup(NamedTuple):
     def env(self):
         if not self.gpus or self.way == "cdi":
             return {}
-        devices = ",".join(self.devices)
+        devices = f"any:{self.gpus}" if self.by_any else ",".join(self.devices)
         return {"NVIDIA_VISIBLE_DEVICES": devices, "NVIDIA_DRIVER_CAPABILITIES": self.capabilities}
 
     @property
     def for_bare(self):
         """Bare runc reads no request, so cases that differ only in theirs share one baseline."""
-        return Setup(self.action, libraries=self.libraries, mounts=self.mounts)
+        return Setup(self.action, libraries=self.libraries, mounts=self.mounts, others=self.others)
 
     @property
     def for_peer(self):
         """It has no cache and none of our settings, and is timed only as a wrapper."""
-        return self._replace(packaged=True, linker_cache="", cold=False) if self.way == "wrapper" else None
+        if self.way != "wrapper" or self.by_any:
+            return None
+        return self._replace(packaged=True, linker_cache="", cold=False)
 
 
 class Case(NamedTuple):
@@ -59,12 +64,14 @@ class Case(NamedTuple):
     setup: Setup
     target: float | None = None  # the most that gpu-runtime should take, times bare runc
     size: int | None = None  # in a group that shows growth, how many there are of what grows
+    over: Setup | None = None  # the target is then the most that it should add to this one's ratio
 
 
 def _growth(title, field, sizes, **fixed):
     return tuple(Case(title.format(size), Setup(**fixed, **{field: size}), size=size) for size in sizes)
 
 
+_CROWDED = Setup(gpus=1, others=200)
 _LIBRARIES = (1000, 2500, 5000, 10_000)
 
 GROUPS = {
@@ -92,6 +99,11 @@ GROUPS = {
         Case("Unpackaged, 1 GPU, all capabilities", Setup(gpus=1, capabilities="all", packaged=False)),
         Case("Unpackaged, 1 GPU, through CDI", Setup(gpus=1, way="cdi", packaged=False)),
         Case("Unpackaged, 1 GPU, cold cache", Setup(gpus=1, packaged=False, cold=True)),
+    ),
+    "sharing": (
+        Case("200 others, 1 GPU by index", _CROWDED),
+        Case("200 others, any", _CROWDED._replace(by_any=True), 0.3, over=_CROWDED),
+        Case("200 others, any:2", _CROWDED._replace(by_any=True, gpus=2)),
     ),
     "gpus": _growth("{} of 64 GPUs", "gpus", (8, 16, 32, 64), node_gpus=64),
     "libraries": _growth("{:,} libraries", "libraries", _LIBRARIES, gpus=1),

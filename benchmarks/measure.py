@@ -1,5 +1,6 @@
 """One run of the benchmark, inside the sandbox."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -11,11 +12,13 @@ import prctl
 from benchmarks import contenders, timing
 from benchmarks.arms import GROUPS, MEMORY_CASE, Setup
 from benchmarks.contenders import BARE, OURS, PEER
+from gpu_runtime.node.holds import read_holds
 from gpu_runtime.simulator import build_node
 from tests.harness import images
 from tests.harness.bundles import bind_mount
 from tests.harness.caller import Caller
 from tests.harness.fake_runc import build_fake_runc, read_handover
+from tests.harness.specs import asking_for
 
 _MEMORY_SAMPLES = 5
 
@@ -95,6 +98,32 @@ def measure(directory, runc, peer, rounds, groups):
         for name in (BARE, OURS, *([PEER] if peer else []))
     )
     arms = [(setup, bench.contender(setup, name)) for setup, name in wanted if setup]
+    seconds = {}
+    # Other containers would slow every arm, so they run only while their own arms are timed.
+    for others in sorted({setup.others for setup, _ in arms}):
+        with _crowd(bench, others):
+            seconds |= _time_arms(bench, [arm for arm in arms if arm[0].others == others], rounds)
+    return Results(seconds, _peak_mib(bench))
+
+
+@contextlib.contextmanager
+def _crowd(bench, count):
+    """Keeps that many containers running. Each has a hold, so `any` has them all to read."""
+    setup = Setup(gpus=1, others=count)
+    with contextlib.ExitStack() as running:
+        for number in range(count):
+            ours, env = bench.contender(setup, OURS), asking_for(str(4 + number % 4))
+            directory, args = bench.directory / f"other-{number}", ["sleep", "1000000"]
+            bundle = running.enter_context(timing.fresh_bundle(directory, bench.image(0), env=env, args=args))
+            timing.call(ours, bundle, "run", "--detach", "--bundle", bundle.path, bundle.id)
+            running.callback(timing.call, ours, bundle, "delete", "--force", bundle.id)
+        if count and len(read_holds(str(bench.node(setup.node).root))) != count:
+            raise timing.Failure("the other containers do not hold their GPUs")
+        yield
+    timing.reap_orphans()
+
+
+def _time_arms(bench, arms, rounds):
     # Ours go twice: a new hard link changes the driver's ctimes, so the start after it searches for the files again.
     for setup, contender in (*arms, *(arm for arm in arms if arm[1].name == OURS)):
         _check_the_grant(bench, setup, contender)
@@ -105,7 +134,7 @@ def measure(directory, runc, peer, rounds, groups):
             with bench.bundle(setup, edit=contender.prepare) as bundle:
                 seconds[setup, contender.name].append(timing.ACTIONS[setup.action](contender, bundle))
             timing.reap_orphans()
-    return Results(seconds, _peak_mib(bench))
+    return seconds
 
 
 def _check_the_grant(bench, setup, contender):

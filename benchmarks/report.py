@@ -20,6 +20,13 @@ def summarise(results, runtime, rounds, groups):
     }
 
 
+def _target(results, case):
+    if case.over is None:
+        return case.target
+    medians = results.medians_ms(case.over)
+    return round(medians[OURS] / medians[BARE] + case.target, 2)
+
+
 def _summarise_group(results, group):
     """Where cost grows linearly, each further item costs the same at every size."""
     size_before, added_before = None, {}
@@ -31,7 +38,7 @@ def _summarise_group(results, group):
             "case": case.title,
             "median_ms": {name: round(median, 2) for name, median in medians.items()},
             "ratio": {name: round(medians[name] / medians[BARE], 3) for name in added},
-            "target": case.target,
+            "target": _target(results, case),
         }
         if case.size:
             row["size"] = case.size
