@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from gpu_runtime.node.holds import read_holds
 from tests.harness import image_kinds
 from tests.harness.bundles import bind_mount, create_bundle
 from tests.harness.caller import NOBODY, Caller
@@ -72,6 +73,7 @@ def test_a_container_whose_root_is_mapped_gets_its_gpu(node, run_container, mapp
     container = run_container(mapped_bundle)
 
     assert_sees_only_gpu_0(container, node)
+    assert [(hold.uid, hold.pid) for hold in read_holds(str(node.root))] == [(0, container.state()["pid"])]
     assert {path.lstat().st_uid for path in mapped_bundle.layer.rglob("*")} == {MAPPED_ROOT}
     container.sh("ldconfig")
     assert driver_version(container) == node.driver_version

@@ -32,13 +32,14 @@ COMPOSE = REPOSITORY / ".tools/engines/compose/usr/bin/docker-compose"
 UUID = r"GPU-[0-9a-f-]{36}"
 
 # A runtime that is ours, but has its `create` killed KILL_AFTER seconds in, whether that is still us or runc by then.
+# After a failure conmon waits for a word on stderr, and without one Podman takes four minutes to give up.
 DOOMED = "/usr/local/bin/doomed"
 DOOMED_SCRIPT = f"""#!/bin/sh
 for word; do
     [ "$last" != --bundle ] || delay=$(sed -n 's/.*"KILL_AFTER=\\([0-9.]*\\)".*/\\1/p' "$word/config.json")
     last=$word
 done
-[ -z "$delay" ] || (sleep "$delay"; kill -KILL $$) </dev/null >/dev/null 2>&1 &
+[ -z "$delay" ] || (sleep "$delay"; kill -KILL $$ 2>/dev/null && echo killed >&2) </dev/null >/dev/null &
 exec {LAUNCHER} "$@"
 """
 # The kernel is the judge, not our store: the first process locks a file for each of its GPUs until it is dead.

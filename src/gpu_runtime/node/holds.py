@@ -57,7 +57,7 @@ _FIND_PID = {
 _WRITE = (
     'hold() { read -r stat <"/proc/$pid/stat" && read -r nonce </proc/sys/kernel/random/uuid && '
     'set -- ${stat##*) } && umask 022 && printf "%s %.256s\\n" "$HOLD" "${id%%\\"*}" '
-    '>"$HOLDS/running-$pid-${20}-$nonce"; }; hold 2>/dev/null; '
+    '>"$HOLDS/running-$pid-${20}-$nonce"; }; trap "" XFSZ; hold 2>/dev/null; '
 )
 
 
@@ -214,9 +214,10 @@ class Reader:
     """
 
     def __init__(self, host_root: str, *, sweep: bool = False) -> None:
-        self._directories = [files.under(host_root, path) for path in (ROOTS_DIR, USERS_DIR)]
         self._boot, self._sweep = boot_id(host_root), sweep
-        self._seen: set[str] = set()
+        self._seen: dict[str, set[str]] = {
+            files.under(host_root, path): set() for path in (ROOTS_DIR, USERS_DIR)
+        }
         # In a user namespace, the owner of another user's file has no number.
         self._knows_owners = not identity.in_user_namespace()
 
@@ -229,17 +230,16 @@ class Reader:
 
     def _read_kind(self, kind: str) -> list[Hold]:
         holds = []
-        for directory in self._directories:
+        for directory, seen in self._seen.items():
             for name in _names_in(directory):
-                path = f"{directory}/{name}"
-                if name.startswith(kind) and path not in self._seen and (hold := self._read(path, name)):
-                    self._seen.add(path)
+                if name not in seen and name.startswith(kind) and (hold := self._read(directory, name)):
+                    seen.add(name)
                     holds.append(hold)
         return holds
 
-    def _read(self, path: str, name: str) -> Hold | None:
+    def _read(self, directory: str, name: str) -> Hold | None:
         """Reads one hold. A file that is damaged, or only half written so far, is none."""
-        pid, started = [*name.split("-"), "", ""][1:3]
+        path, (pid, started) = f"{directory}/{name}", [*name.split("-"), "", ""][1:3]
         if not (is_number(pid) and is_number(started) and _is_alive(int(pid), int(started))):
             if self._sweep:
                 files.discard(path)
@@ -247,7 +247,9 @@ class Reader:
         try:
             fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
             try:
-                owner, line = os.fstat(fd).st_uid, os.read(fd, limits.HOLD_BYTES).decode("utf-8", "replace")
+                line = os.read(fd, limits.HOLD_BYTES).decode("utf-8", "replace")
+                # Among users the file's owner counts, since its line could name anybody.
+                owner = os.fstat(fd).st_uid if self._knows_owners and directory.endswith(USERS_DIR) else None
             finally:
                 os.close(fd)
             version, boot, uid, uuids, known_as, container = line.split(" ", 5)
@@ -255,8 +257,8 @@ class Reader:
             return None
         if (version, boot) != (FORMAT, self._boot) or not (is_number(uid) and container.endswith("\n")):
             return None
-        owner = owner if self._knows_owners else int(uid)
-        container, known_as = (text[: limits.NAME_CHARACTERS] for text in (container[:-1], known_as))
+        owner = int(uid) if owner is None else owner
+        container, known_as = container[:-1][: limits.NAME_CHARACTERS], known_as[: limits.NAME_CHARACTERS]
         return Hold(tuple(uuids.split(",")), container, owner, int(pid), int(started), known_as)
 
 

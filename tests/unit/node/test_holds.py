@@ -72,6 +72,24 @@ def test_the_hook_writes_the_same_hold_and_takes_the_id_as_text(tmp_path, draft,
     assert held(tmp_path) == [(("GPU-a", "MIG-b"), "$(id)*%s", process.pid)]
 
 
+def test_a_hook_that_may_write_no_file_does_not_fail_the_start(tmp_path, draft, process):
+    subprocess.run(
+        ["/bin/sh", "-c", "ulimit -f 0; " + holds.hook_script("createContainer") + "exit 0"],
+        input=b'{"id":"c"}',
+        env=dict(variable.split("=", 1) for variable in draft.hook_env),
+        check=True,
+    )
+    assert held(tmp_path) == []
+
+
+def test_a_users_hold_is_its_owners_whatever_it_says(tmp_path, process):
+    users = Path(f"{tmp_path}{holds.USERS_DIR}")
+    users.mkdir(parents=True)
+    forged = holds.Draft(str(users), f"1 {holds.boot_id(str(tmp_path))} 4242 GPU-a web")
+    holds.write_hold(forged, holds.RUNNING, process.pid, "c")
+    assert [(hold.uid, hold.name) for hold in holds.read_holds(str(tmp_path))] == [(os.geteuid(), "web")]
+
+
 def test_whatever_else_users_put_in_their_directory_is_passed_over(tmp_path, draft, process):
     real = Path(holds.write_hold(draft, holds.RUNNING, process.pid, "real"))
     users = Path(f"{tmp_path}{holds.USERS_DIR}")
