@@ -5,6 +5,10 @@ from __future__ import annotations
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.linux.machine import MUSL_PATH_FILE, TRIPLET, TRIPLET_32
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container
+
 # Where the driver is mounted: the first of these that is usable. The last is on the tmpfs that engines mount on
 # /dev, so it needs nothing of the image.
 DRIVER_DIRS = ("/usr/lib/nvidia-host", "/.nvidia-host", "/dev/.nvidia-host")
@@ -74,28 +78,33 @@ class Image(NamedTuple):
 
     def real_path(self, path: str) -> str:
         """Resolves the links among the directories of `path`, as far as `real_dirs` knows them."""
-        for directory in _ancestors(path):
-            if directory in self.real_dirs:
-                return self.real_dirs[directory].rstrip("/") + path[len(directory) :] or "/"
+        if directory := _innermost(path, self.real_dirs):
+            return self.real_dirs[directory].rstrip("/") + path[len(directory) :] or "/"
         return path
 
     def volume_over(self, path: str) -> Volume | None:
         """Gives the innermost volume that covers `path`, if one does."""
-        covering = (directory for directory in _ancestors(self.real_path(path)) if directory in self.volumes)
-        return self.volumes.get(next(covering, ""))
+        return self.volumes.get(_innermost(self.real_path(path), self.volumes))
 
     def obstacle(self, path: str) -> str | None:
         """Says why the container would not see what we write to `path`. None means that it would."""
         if volume := self.volume_over(path):
             return f"a mount on {volume.destination} covers it"
-        if blocked := self.blocked.intersection(_ancestors(path)):
+        if self.blocked and (blocked := self.blocked.intersection(_ancestors(path))):
             return f"the image's {min(blocked)} is of the wrong type"
         if not self.writable:
             return "the root filesystem is not writable"
-        nearest = next((directory for directory in _ancestors(path) if directory in self.writable_dirs), None)
+        nearest = _innermost(path, self.writable_dirs)
         return (
             f"the image's {nearest} is not writable" if nearest and not self.writable_dirs[nearest] else None
         )
+
+
+def _innermost(path: str, directories: Container[str]) -> str:
+    """Gives the first of the path's `_ancestors` that is among `directories`, or else an empty string."""
+    while path and path not in directories:
+        path = path.rpartition("/")[0]
+    return path or ("/" if "/" in directories else "")
 
 
 def _ancestors(path: str) -> list[str]:
