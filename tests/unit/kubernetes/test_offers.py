@@ -45,6 +45,20 @@ def test_what_cannot_be_offered_is_refused(gpus, config, words):
         offered(gpus, **config)
 
 
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({}, ["GPU 0 has MIG on, but migStrategy none offers it whole"]),
+        ({"mig_strategy": "mixed"}, ["two of nvidia.com/mig-1g.5gb, nvidia.com/mig-2g.10gb gets only one"]),
+        ({"mig_strategy": "mixed", "list_strategies": ("volume-mounts",)}, []),
+    ],
+)
+def test_an_offer_that_would_disappoint_a_pod_draws_a_warning(config, words):
+    warnings = []
+    make_resources((gpu(0, "1g.5gb", "2g.10gb"),), Config(**config), warnings)
+    assert all(part in warning for part, warning in zip(words, warnings, strict=True))
+
+
 def test_a_failed_gpu_does_not_break_the_single_strategy():
     assert offered([gpu(0, "1g.5gb"), gpu(1, fault="lost")], mig_strategy="single") == {GPU: ["MIG-0-0"]}
 
