@@ -1,10 +1,13 @@
 """The node service as a process, with a launcher's configuration."""
 
+import contextlib
+import http.client
 import json
 import subprocess
 
 import yaml
 
+from tests.harness import PATIENCE_SECONDS
 from tests.harness.caller import Caller
 from tests.harness.launchers import CTL
 from tests.harness.waiting import wait_for
@@ -34,6 +37,17 @@ class NodeService:
     def offered(self):
         """The names of the devices in its CDI spec."""
         return {device["name"] for device in yaml.load(self.spec.read_text(), yaml.CSafeLoader)["devices"]}
+
+    def get(self, path):
+        """The status and the text of one of the paths that `--listen` serves."""
+        [listening] = self.events("listening")
+        connection = http.client.HTTPConnection(
+            listening["host"], listening["port"], timeout=PATIENCE_SECONDS
+        )
+        with contextlib.closing(connection):
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
 
     def stop(self):
         self.process.kill()

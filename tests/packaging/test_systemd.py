@@ -8,8 +8,10 @@ import pytest
 import yaml
 
 from tests.harness import runtimes
+from tests.harness.metrics import metric
 from tests.harness.prerequisites import lacking
 from tests.harness.probe import PERMITTED
+from tests.harness.waiting import wait_for
 
 UNIT = "gpu-runtime.service"
 SPEC = "/var/run/cdi/gpu-runtime.yaml"
@@ -145,3 +147,29 @@ def test_an_upgrade_moves_an_enabled_old_unit_over_unless_it_was_changed(machine
 
     machine.sh("dpkg --purge gpu-runtime")
     assert machine.sh("find /etc/systemd -name 'gpu-runtime*'") == ""
+
+
+@every_cgroup
+def test_the_unit_serves_metrics_when_it_is_told_to(machine, node, start):
+    machine.write("/etc/default/gpu-runtime", 'GPU_RUNTIME_SERVE_FLAGS="--listen 127.0.0.1:19400"\n')
+    machine.sh(f"systemctl restart {UNIT}")
+
+    def as_a_user(spec):
+        spec["process"]["user"] = {"uid": 1000, "gid": 1000}
+
+    container = start(env=GPU_0, edit=as_a_user)
+    fetch = (
+        "import urllib.request as web; print(web.urlopen('http://127.0.0.1:19400/metrics').read().decode())"
+    )
+
+    def complete_page():
+        page = machine.sh(f'python3 -c "{fetch}"')
+        return (
+            metric(page, "gpu_runtime_grants_total") and metric(page, "gpu_runtime_source_up") == 4 and page
+        )
+
+    page = wait_for(
+        complete_page, lambda: machine.sh(f'python3 -c "{fetch}"; journalctl -u {UNIT}'), interval=1
+    )
+    assert metric(page, "gpu_runtime_device_holders") == 1
+    assert metric(page, "gpu_runtime_holder_info", uuid=node.gpus[0].uuid, container_id=container.id) == 1

@@ -18,6 +18,7 @@ from typing import Any
 import voluptuous
 
 from gpu_runtime.base.errors import quoted
+from gpu_runtime.base.versions import is_number
 
 Validator = Callable[[Any], Any]
 
@@ -108,6 +109,14 @@ def one_of(*choices: str) -> Validator:
 def matching(pattern: str, wanted: str) -> Validator:
     """Accepts text that matches the whole of a regular expression."""
     return rule(wanted, lambda value: isinstance(value, str) and re.fullmatch(pattern, value))
+
+
+def address(value: object) -> tuple[str, int]:
+    """Accepts an address to listen on, and gives its host and port."""
+    host, colon, port = text(value).rpartition(":")
+    if not colon or not is_number(port) or int(port) > 65535:
+        raise must_be("HOST:PORT, or :PORT for every IPv4 address", value)
+    return host.strip("[]"), int(port)
 
 
 def list_of(item: Validator, most: int | None = None) -> Validator:

@@ -63,6 +63,11 @@ class HealthKeeper:
         warnings += self._warnings()
         return marked
 
+    @property
+    def is_watching(self) -> bool:
+        """Whether it can both hear of a fault and record it."""
+        return not (self._log.problem or self._ledger.problem)
+
     def close(self) -> None:
         self._log.close()
 

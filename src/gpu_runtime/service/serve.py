@@ -14,7 +14,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.failure import as_refusal
@@ -28,13 +28,28 @@ from gpu_runtime.service.spec_keeper import SpecKeeper
 
 _ROUND_SECONDS = 1
 _READY_SECONDS = 15
+_STUCK_SECONDS = 120
 
 
-def serve(*, output: str, hook_path: str, cdi_version: str, interval: float, quiet_period: float) -> None:
-    """Runs the service until SIGTERM or SIGINT. `interval` is the seconds between polls of procfs."""
+def serve(
+    *,
+    output: str,
+    hook_path: str,
+    cdi_version: str,
+    interval: float,
+    quiet_period: float,
+    prepare: Callable[[NodeService], None] | None = None,
+) -> None:
+    """Runs the service until SIGTERM or SIGINT. `interval` is the seconds between polls of procfs.
+
+    `prepare` is given the service before it runs, to add what is built on packages above this one.
+    """
     process.start_logging().info("watching", spec=output or None)
     jobs: list[Job] = [RecordKeeper(), SpecKeeper(output, hook_path, cdi_version)]
-    NodeService(jobs, read_policy(os.environ, quiet_period), interval).run()
+    service = NodeService(jobs, read_policy(os.environ, quiet_period), interval)
+    if prepare:
+        prepare(service)
+    service.run()
 
 
 class NodeService:
@@ -46,9 +61,9 @@ class NodeService:
         self.health: HealthKeeper | None = None
         self.latest: Round | None = None
         """It is replaced and never changed, so any thread may read it."""
-        self._jobs, self._policy, self._pause = jobs, policy, min(interval, _ROUND_SECONDS)
+        self.jobs, self._policy, self._pause = list(jobs), policy, min(interval, _ROUND_SECONDS)
         self._notices = process.Notices()
-        self._hung_up = False
+        self._hung_up, self._round_at = False, time.monotonic()
 
     def run(self) -> None:
         stop = process.stop_on_signals(self.wake)
@@ -65,10 +80,25 @@ class NodeService:
                     self._make_round(state)
                 if is_ready:
                     process.announce_ready()
+                self._round_at = time.monotonic()
                 self.wake.wait(self._pause)
         finally:
-            for job in self._jobs:
+            for job in self.jobs:
                 job.close()
+
+    def why_unready(self) -> str:
+        """Says why /readyz fails, or gives an empty string. A failed GPU is no reason."""
+        now = self.latest
+        if now is None or not now.state.is_settled:
+            return (
+                "The node has not been looked at yet, or the configuration is invalid. See the service's log."
+            )
+        return "" if now.node else "The driver or NVML is not usable. Run `gpu-runtime-ctl doctor`."
+
+    def why_stuck(self) -> str:
+        """Says why /healthz fails, or gives an empty string."""
+        is_stuck = time.monotonic() - self._round_at > _STUCK_SECONDS
+        return "The node service has stopped working. Restart it." if is_stuck else ""
 
     def _note_hangup(self, *_: object) -> None:
         self._hung_up = True
@@ -88,7 +118,7 @@ class NodeService:
             now = self.latest = Round(
                 state, state.sighting.node._replace(gpus=gpus) if state.sighting else None
             )
-            for job in self._jobs:
+            for job in self.jobs:
                 with _as_warning(warnings):
                     job.reconcile(now, warnings)
         self._notices.say(warnings)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
+from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cdi import generate, publish
 from gpu_runtime.cli.ctl.cdi import HookPath, Interval, Version
+from gpu_runtime.config import validation
 from gpu_runtime.node.health.policy import QUIET_PERIOD
 
 QuietPeriod = Annotated[
@@ -18,9 +21,14 @@ QuietPeriod = Annotated[
         help="Seconds after a fatal XID until the driver is believed that the GPU needs nothing.",
     ),
 ]
+Listen = Annotated[
+    str,
+    typer.Option(metavar="HOST:PORT", help="Serve /metrics, /readyz and /healthz there.", show_default=False),
+]
 
 
 def serve(
+    listen: Listen = "",
     version: Version = generate.DEFAULT_VERSION,
     hook_path: HookPath = "",
     interval: Interval = 2,
@@ -32,12 +40,31 @@ def serve(
     It runs until it is stopped, usually as gpu-runtime.service. Every start also works without it.
 
     \b
-    Example:
+    Examples:
       sudo gpu-runtime-ctl serve
+      sudo gpu-runtime-ctl serve --listen 127.0.0.1:19400
     """
     from gpu_runtime.service import serve as service
 
     publish.hook_program(hook_path)
+    prepare = None
+    if listen:
+        from gpu_runtime.diagnostics import host_metrics
+
+        prepare = partial(host_metrics.listen, address=_address(listen))
     service.serve(
-        output="", hook_path=hook_path, cdi_version=version, interval=interval, quiet_period=quiet_period
+        output="",
+        hook_path=hook_path,
+        cdi_version=version,
+        interval=interval,
+        quiet_period=quiet_period,
+        prepare=prepare,
     )
+
+
+def _address(listen: str) -> tuple[str, int]:
+    try:
+        host, port = validation.check(listen, validation.address, "--listen")
+    except ValueError as error:
+        raise Refusal(str(error), cure="Try --listen 127.0.0.1:19400.", code="command.bad-flag") from error
+    return host, port

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.base.versions import is_number
-from gpu_runtime.config.validation import Validator, check, matching, must_be, rule
+from gpu_runtime.config.validation import Validator, address, check, matching, must_be, rule
 from gpu_runtime.request.ids import id_key
 from gpu_runtime.service.roots import Roots
 from gpu_runtime.service.watcher import WatchOptions
@@ -87,13 +86,6 @@ def seconds(value: str) -> float:
     if not re.fullmatch(r"[0-9]{0,6}\.?[0-9]{1,6}", value) or not float(value):
         raise must_be("a number of seconds above 0", value)
     return float(value)
-
-
-def address(value: object) -> tuple[str, int]:
-    host, colon, port = text(value).rpartition(":")
-    if not colon or not is_number(port) or int(port) > 65535:
-        raise must_be("HOST:PORT, or :PORT for every IPv4 address", value)
-    return host.strip("[]"), int(port)
 
 
 def items(value: object) -> list[str]:
