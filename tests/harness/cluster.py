@@ -79,6 +79,9 @@ class Cluster(ControlPlane, Worker):
         for pattern in ("gpu-runtime-node/faults/*", "cdi/k8s.device-plugin.*"):
             for kept in self.machine.path("/run").glob(pattern):
                 kept.unlink()
+        self.machine.path("/var/lib/kubelet/device-plugins/gpu-runtime/last-config.json").unlink(
+            missing_ok=True
+        )
         for kept in self.machine.path("/var/lib/kubelet/plugins").glob("gpu.nvidia.com/claims/*.json"):
             kept.unlink(missing_ok=True)
 

@@ -29,7 +29,7 @@ def test_gpus_are_registered_listed_and_allocated(node, kubelet, start):
         kubelet.allocate(["GPU-unknown"])
 
     assert plugin.stop() == 0
-    assert [path.name for path in kubelet.directory.iterdir()] == ["kubelet.sock"]
+    assert {path.name for path in kubelet.directory.iterdir()} == {"kubelet.sock", "gpu-runtime"}
     assert kubelet.capacity() == {GPU: 8}
 
 
@@ -128,12 +128,16 @@ def test_each_mig_strategy(node, kubelet, start, configure):
     assert sum("/nvidia-caps/" in each.container_path for each in response.devices) == 2
 
     configure(flags={"migStrategy": "single"})
-    wait_for_value(kubelet.capacity, {})
-    wait_for(lambda: "GPU 1 has it and GPU 0 does not" in plugin.get("/readyz")[1])
+    wait_for(lambda: plugin.said("GPU 1 has it and GPU 0 does not"))
+    assert kubelet.capacity()["nvidia.com/mig-3g.40gb"] == 2
 
     configure(flags={"migStrategy": "single"}, devices={"include": ["1:0", "3:0"]})
     wait_for_value(kubelet.capacity, {GPU: 2})
     assert kubelet.ids() == large
+
+    node.set_mig(3, ["7g.80gb"])
+    wait_for_value(kubelet.capacity, {})
+    wait_for(lambda: "needs one MIG profile" in plugin.get("/readyz")[1])
 
 
 def test_some_gpus_are_shared_under_another_name_and_some_withheld(node, kubelet, start):

@@ -64,7 +64,7 @@ def test_a_resource_that_mig_no_longer_has_is_emptied_and_closed(node, kubelet, 
     node.set_mig(3, None)
     wait_for_value(kubelet.capacity, {GPU: 3, "nvidia.com/mig-7g.80gb": 1})
     sockets = {"kubelet.sock", "nvidia-gpu.sock", "nvidia-mig-7g.80gb.sock"}
-    wait_for_value(lambda: {path.name for path in kubelet.directory.iterdir()}, sockets)
+    wait_for_value(lambda: {path.name for path in kubelet.directory.iterdir() if not path.is_dir()}, sockets)
 
     node.set_mig(0, [])
     wait_for_value(kubelet.ids, [gpu.uuid for gpu in node.gpus[2:]])

@@ -12,6 +12,7 @@ from typing import Any
 
 import structlog
 
+from gpu_runtime.base.errors import Refusal
 from gpu_runtime.linux import files
 
 
@@ -50,6 +51,17 @@ class Notices:
             if message not in self._in_force:
                 structlog.get_logger().warning("warning", message=message)
         self._in_force = current
+
+
+def check_threads(threads: Iterable[threading.Thread]) -> None:
+    """Ends the service if one of the threads that it depends on has ended."""
+    for thread in threads:
+        if not thread.is_alive():
+            raise Refusal(
+                f"its {thread.name} thread has ended",
+                cure="Restart it, and report this as a bug.",
+                code="internal.thread-ended",
+            )
 
 
 def announce_ready() -> None:

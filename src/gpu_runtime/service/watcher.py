@@ -29,6 +29,7 @@ from gpu_runtime.node.model import Driver, Gpu, Links, Node
 from gpu_runtime.node.modules import load_module
 from gpu_runtime.node.nvml import topology
 from gpu_runtime.node.nvml.client import nvml_libraries
+from gpu_runtime.service.own_pod import as_seen_from_pod
 from gpu_runtime.service.process import Notices
 from gpu_runtime.service.roots import Roots, host_settings, settings_for
 
@@ -253,7 +254,10 @@ class NodeWatcher(Watcher):
         scope = Scope(
             mig=True, drm=options.device_nodes, features=options.features, imex_channels=options.imex_channels
         )
-        node = load_node(settings, scope._replace(health=False), warnings, fresh=True)
+        try:
+            node = load_node(settings, scope._replace(health=False), warnings, fresh=True)
+        except Refusal as refusal:
+            raise as_seen_from_pod(refusal, settings) from refusal.__cause__
         if options.device_nodes:
             create_nodes(settings, list(node.devices.nodes.values()), warnings)
         failed = [gpu for gpu in node.gpus if gpu.fault]

@@ -26,6 +26,8 @@ _Claim: Any = create_namespaced_resource("resource.k8s.io", "v1", "ResourceClaim
 _Node: Any = create_global_resource("", "v1", "Node", "nodes")
 _DaemonSet: Any = create_namespaced_resource("apps", "v1", "DaemonSet", "daemonsets")
 _Event: Any = create_namespaced_resource("", "v1", "Event", "events")
+_Pod: Any = create_namespaced_resource("", "v1", "Pod", "pods")
+_NodeFeature: Any = create_namespaced_resource("nfd.k8s-sigs.io", "v1alpha1", "NodeFeature", "nodefeatures")
 
 _WATCH_SECONDS, _STEADY_WATCH_SECONDS = 300, 60
 # Also what keeps a fight with another writer from flooding the API server.
@@ -177,6 +179,25 @@ class Cluster:
     def patch_event(self, namespace: str, name: str, patch: Object) -> None:
         with _asking("record an Event"):
             self._client.patch(_Event, name, patch, namespace=namespace, patch_type=PatchType.MERGE)
+
+    def pod_owners(self, namespace: str, name: str) -> list[Object]:
+        """Gives a pod's ownerReferences. This and NodeFeatures are only for gpu-feature-discovery."""
+        with _asking(f"get the pod {namespace}/{name}"):
+            return list(
+                self._client.get(_Pod, name, namespace=namespace)["metadata"].get("ownerReferences", ())
+            )
+
+    def node_feature(self, namespace: str, name: str) -> Object | None:
+        fields: Any = {"metadata.name": name}
+        with _asking(f"list the NodeFeatures in {namespace}"):
+            return next(map(dict, self._client.list(_NodeFeature, namespace=namespace, fields=fields)), None)
+
+    def save_node_feature(self, document: Object) -> None:
+        """Replaces a NodeFeature, or creates it if it has never been stored."""
+        with _asking("write a NodeFeature"):
+            is_stored = "resourceVersion" in document["metadata"]
+            write: Any = self._client.replace if is_stored else self._client.create
+            write(_NodeFeature(document))
 
     def slices(self) -> list[Object]:
         with _asking("list ResourceSlices"):

@@ -1,6 +1,6 @@
 """Turns a node's features into labels, with the names and values of NVIDIA's gpu-feature-discovery. Pure.
 
-The source is internal/lm of NVIDIA/k8s-device-plugin v0.20.0.
+The source is internal/lm of NVIDIA/k8s-device-plugin v0.20.0. docs/reference/labels.md lists the differences.
 """
 
 from __future__ import annotations

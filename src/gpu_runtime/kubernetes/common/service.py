@@ -13,7 +13,7 @@ Threads
   patches it. `events` has one that sends what any thread records.
 - `reporter` has one that turns changes into Events and the Node's condition, and `audit` one that reads the
   runtime's log.
-- A service may add its own to `threads`, as a DRA driver does for its ResourceSlices. If one of `threads` ends,
+- A service may add its own to `threads`, as both do for their node's labels. If one of `threads` ends,
   so does the process.
 
 Locks
@@ -214,7 +214,7 @@ class Service(Collector):
         try:
             while not stop.is_set():
                 self.wake.clear()
-                self._check_threads()
+                process.check_threads([self.watcher.thread, *self.threads])
                 if self._hung_up:
                     self._hung_up = False
                     self.watcher.refresh()
@@ -290,15 +290,6 @@ class Service(Collector):
 
     def _note_hangup(self, *_: object) -> None:
         self._hung_up = True
-
-    def _check_threads(self) -> None:
-        for thread in (self.watcher.thread, *self.threads):
-            if not thread.is_alive():
-                raise Refusal(
-                    f"its {thread.name} thread has ended",
-                    cure="Restart it, and report this as a bug.",
-                    code="internal.thread-ended",
-                )
 
     def note_progress(self) -> None:
         """Keeps /healthz content. A `reconcile` with many slow steps calls it after each."""

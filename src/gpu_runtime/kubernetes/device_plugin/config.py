@@ -5,7 +5,9 @@ To add one, give it a field in `Config` and a row in `OPTIONS`.
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,6 +49,8 @@ class Config(ServiceConfig):
     """The settings in force. `OPTIONS` says what each means."""
 
     config_file: str = ""
+    config_dir: str = ""
+    default_config: str = ""
     kubelet_socket: str | None = None
     """None for the one in `plugin_dir`. Empty: do not register."""
 
@@ -102,19 +106,25 @@ def _imex_channels(value: object) -> tuple[int, ...]:
     return tuple(map(int, items(value)))
 
 
+MIG_STRATEGIES = ("none", "single", "mixed")
+config_key = matching(r"[A-Za-z0-9._-]{1,253}", "the name of a key in a ConfigMap")
 _NO_EFFECT = "Accepted, and has no effect."
 
 # fmt: off
 OPTIONS = (
     Option("config_file", "--config-file", "CONFIG_FILE", "", path,
            "A file in the format of NVIDIA's plugin. Changes apply without a restart."),
+    Option("config_dir", "--config-dir", "CONFIG_DIR", "", path,
+           "A mounted ConfigMap of such files. The Node's label nvidia.com/device-plugin.config names its own."),
+    Option("default_config", "--default-config", "DEFAULT_CONFIG", "", config_key,
+           "The file for a Node without that label. Default: the one called default, or the only one, or none."),
     Option("plugin_dir", "--plugin-dir", "", "", path,
            "Where the sockets go. Default: /var/lib/kubelet/device-plugins."),
     Option("kubelet_socket", "--kubelet-socket", "KUBELET_SOCKET", "", path,
            "Default: kubelet.sock in the plugin directory. Empty: do not register.", may_be_empty=True),
     *COMMON_OPTIONS,
     Option("mig_strategy", "--mig-strategy", "MIG_STRATEGY", "flags.migStrategy",
-           one_of("none", "single", "mixed"), "none (default), single or mixed."),
+           one_of(*MIG_STRATEGIES), "none (default), single or mixed."),
     Option("list_strategies", "--device-list-strategy", "DEVICE_LIST_STRATEGY", "flags.plugin.deviceListStrategy",
            _list_strategies, "Any of envvar (default), volume-mounts, cdi-annotations and cdi-cri.", repeats=True),
     Option("id_strategy", "--device-id-strategy", "DEVICE_ID_STRATEGY", "flags.plugin.deviceIDStrategy",
@@ -151,8 +161,32 @@ OPTIONS = (
 
 def load_config(overrides: dict[str, Any], warnings: list[str]) -> Config:
     """Reads the configuration file, if there is one, and lays the fields from flags and variables over it."""
-    config_file = overrides.get("config_file")
-    fields = (_read_file(config_file, warnings) if config_file else {}) | overrides
+    check_sources(overrides)
+    return parse_config(read_config_file(overrides.get("config_file", "")), overrides, warnings)
+
+
+def check_sources(overrides: dict[str, Any]) -> None:
+    if overrides.get("config_file") and overrides.get("config_dir"):
+        raise Refusal(
+            "both --config-file and --config-dir are given",
+            cure="Give one. They may come from CONFIG_FILE and CONFIG_DIR.",
+            code="command.bad-option",
+        )
+
+
+def read_config_file(config_file: str) -> str:
+    """Gives the file's text. No file is an empty one, and so is /dev/null, to which config-manager links."""
+    if not config_file or os.path.realpath(config_file) == os.devnull:
+        return ""
+    with _refusing(config_file):
+        return documents.decode_configuration(files.read_bytes(config_file, limits.CONFIG_BYTES))
+
+
+def parse_config(content: str, overrides: dict[str, Any], warnings: list[str]) -> Config:
+    """Does as `load_config`, with the text of the file."""
+    with _refusing(overrides.get("config_file", "")):
+        found = dict(_flatten(documents.load_yaml(content), "", warnings))
+        fields = _fields(found, warnings) | overrides
     return Config(**{name: value for name, value in fields.items() if name})
 
 
@@ -209,13 +243,11 @@ _KNOWN_KEYS = (
 )
 
 
-def _read_file(config_file: str, warnings: list[str]) -> dict[str, Any]:
-    """Gives the fields of Config that the file sets."""
+@contextlib.contextmanager
+def _refusing(config_file: str) -> Iterator[None]:
+    """Turns a failure to read or to parse the file into a Refusal."""
     try:
-        document = documents.load_yaml(
-            documents.decode_configuration(files.read_bytes(config_file, limits.CONFIG_BYTES))
-        )
-        return _fields(dict(_flatten(document, "", warnings)), warnings)
+        yield
     except OSError as error:
         raise Refusal(
             f"cannot read the configuration {reason(error)}",

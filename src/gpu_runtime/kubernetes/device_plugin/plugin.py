@@ -22,13 +22,13 @@ from gpu_runtime.kubernetes.common.ownership import Overlap
 from gpu_runtime.kubernetes.common.selection import select_gpus
 from gpu_runtime.kubernetes.common.service import Samples, Service
 from gpu_runtime.kubernetes.device_plugin.allocate import prepare_allocator
-from gpu_runtime.kubernetes.device_plugin.config import load_config
+from gpu_runtime.kubernetes.device_plugin.config import Config
 from gpu_runtime.kubernetes.device_plugin.endpoint import Endpoint
+from gpu_runtime.kubernetes.device_plugin.live_config import REFUSED, WAITING, LiveConfig
 from gpu_runtime.kubernetes.device_plugin.offering import offering_of
 from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
 from gpu_runtime.kubernetes.device_plugin.resources import DevicesById, make_resources
 from gpu_runtime.kubernetes.device_plugin.servicer import Offer, Servicer
-from gpu_runtime.linux import files
 from gpu_runtime.node.model import Gpu
 from gpu_runtime.service.watcher import NodeState, Observation
 
@@ -43,11 +43,8 @@ class DevicePlugin(Service):
 
     def __init__(self, overrides: dict[str, Any]) -> None:
         """`overrides` are the fields of Config from flags and variables, which outlast any change to the file."""
-        self._overrides = overrides
-        self._config_problem, self._config_warnings = "", list[str]()
-        self._stamp_read = self._stamp_seen = files.stamp(overrides.get("config_file", ""))
-        self._config = load_config(overrides, self._config_warnings)
         self._settings = load_settings(find_config())
+        self._live = LiveConfig(overrides, self._settings.kubelet_root_dir)
         super().__init__(self._config, self._settings)
 
         self._labeller = Labeller(outputs_of(self._config, self.own_node))
@@ -61,28 +58,31 @@ class DevicePlugin(Service):
         self._unready = self.watcher.observation.problem
 
     def reconcile(self, observation: Observation) -> None:
-        self._follow_config_file()
+        self._follow_config(observation)
         state = observation.state
         changed = (state, self._config) != self._offered_for
         due = changed or time.monotonic() >= self._retry_at or self.ownership.has_lapsed()
         if observation.driver_gone:
             self.watch_health(None)
             self._offered_for = None
-        elif due and state and state.options == self._config.watch_options:
+        elif due and self._live.is_settled and state and state.options == self._config.watch_options:
             self._offered_for = state, self._config
             self._make_offers(state)
         self._serve_offers()
-        self._labeller.update(observation, offering_of(self._config, state.node.gpus if state else ()))
+        offering = offering_of(self._config, state.node.gpus if state else ())
+        self._labeller.update(observation, offering if self._live.is_settled else None)
 
         problems = [self._offer_problem, *(endpoint.problem for endpoint in self._endpoints.values())]
         # After a mere failure of NVML the last offers are still served.
         lacking = observation.problem if observation.driver_gone or not self._offers else ""
+        if not self._live.is_settled:
+            lacking = self._live.status.message or lacking or "the configuration is still being checked"
         self._unready = "\n".join(dict.fromkeys(filter(None, [lacking, self.why_none_usable(), *problems])))
-        self.notices.say([*self._config_warnings, self._config_problem, *self._offer_warnings, *problems])
+        self.notices.say([*self._live.warnings, *self._offer_warnings, *problems])
 
     def reload(self) -> None:
         self._offered_for = None
-        self._read_config()
+        self._live.reload()
 
     def close(self) -> None:
         for endpoint in self._endpoints.values():
@@ -98,7 +98,7 @@ class DevicePlugin(Service):
         return self._offer_problem
 
     def has_valid_config(self) -> bool:
-        return not self._config_problem
+        return self._live.status.reason != REFUSED
 
     def needed_launcher(self) -> tuple[str, str]:
         if self._config.uses_only_cdi:
@@ -108,25 +108,19 @@ class DevicePlugin(Service):
     def find_in_use(self, gpus: list[Gpu]) -> in_use.InUse:
         return in_use.by_claims(self._settings.kubelet_root_dir, self._settings.host_root, gpus)
 
-    def _follow_config_file(self) -> None:
-        """Reads a changed file once it has stayed the same for a round.
+    @property
+    def _config(self) -> Config:
+        return self._live.config
 
-        A file that is being written is empty for a moment, and an empty one is valid.
-        """
-        before, self._stamp_seen = self._stamp_seen, files.stamp(self._config.config_file)
-        if self._stamp_seen == before and self._stamp_seen != self._stamp_read:
-            self._read_config()
-
-    def _read_config(self) -> None:
-        self._stamp_read = files.stamp(self._config.config_file)
-        self._config_problem, self._config_warnings = "", []
-        try:
-            self._config = load_config(self._overrides, self._config_warnings)
-        except Refusal as refusal:
-            self._config_problem = f"{refusal} The earlier settings stay in force."
+    def _follow_config(self, observation: Observation) -> None:
+        before, own_node = self._config, self.own_node
+        if before.config_dir and own_node and not own_node.has_answer:
             return
-        self.watcher.require(self._config.watch_options)
-        structlog.get_logger().info("configuration read", file=self._config.config_file)
+        no_labels: dict[str, str] | None = None if before.node_name else {}
+        self._live.follow(observation, own_node.labels if own_node else no_labels)
+        self._live.announce(self.events.record)
+        if self._config is not before:
+            self.watcher.require(self._config.watch_options)
 
     def _make_offers(self, state: NodeState) -> None:
         """Works out each resource's devices. If that is refused, nothing is offered until a retry succeeds."""
@@ -158,6 +152,7 @@ class DevicePlugin(Service):
             )
             for name, devices in resources.items()
         }
+        self._live.note_working()
 
     def _offer_nothing(self, problem: str) -> None:
         self._offers, self._offer_problem = {}, problem
@@ -204,6 +199,8 @@ class DevicePlugin(Service):
         }
         registrations: Samples = {(name,): endpoint.registrations for name, endpoint in endpoints.items()}
         yield from super().collect()
+        is_waiting = self._live.status.reason == WAITING
+        yield self.gauge("config_waiting", "Whether a change of configuration is waiting.", is_waiting)
         yield from kubelet_metrics(self, allocations, registrations)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import re
+import struct
 import threading
 import time
 from collections.abc import Callable
@@ -199,12 +200,13 @@ def _features(handle: Any, _: Question) -> dict[str, Any]:
                 name: getattr(attributes, field) for name, field in _MIG_LABELS.items()
             }
     fabric = _fabric_info(handle)
-    cluster = UUID(bytes=bytes(fabric.clusterUuid))
+    # By nvml.h's layout, since the releases of pynvml differ in the names and the types of these fields.
+    cluster, _status, clique = struct.unpack_from("16sII", fabric)
     has_joined = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status
     mode = optional(lambda: pynvml.nvmlDeviceGetVirtualizationMode(handle), None)
     return {
         "migs": migs,
-        "clique": f"{cluster}.{fabric.cliqueId}" if has_joined and cluster.int else "",
+        "clique": f"{UUID(bytes=cluster)}.{clique}" if has_joined and any(cluster) else "",
         "is_joining": bool(fabric.state) and not has_joined and fabric.status not in UNAVAILABLE,
         "is_vgpu": None if mode is None else mode == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
     }
