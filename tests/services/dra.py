@@ -31,6 +31,7 @@ class ApiServer(ThreadingHTTPServer):
         self.node_events, self.node_requests = [], []
         self.node = {"metadata": {"name": NODE, "uid": "node-uid", "resourceVersion": "0"}}
         self.nodes_forbidden = self.events_forbidden = self.has_taints = False
+        self.minor_version, self.has_counters = 34, True
         self.recorded, self.conditions, self.condition_patches = {}, {}, 0
         self.changed = threading.Condition()
         self.down = self.closing = False
@@ -106,6 +107,15 @@ class ApiServer(ThreadingHTTPServer):
             "status": {"allocation": {"devices": {"results": results, "config": list(config)}}},
         }
         return dra_pb2.Claim(namespace="default", name=uid[:8], uid=uid)
+
+
+def counters_are_valid(spec, minor_version):
+    """As validateResourceSliceSpec has it, in pkg/apis/resource/validation of Kubernetes 1.34 and 1.35."""
+    sets, devices = spec.get("sharedCounters", ()), spec.get("devices", ())
+    used = {each["counterSet"] for device in devices for each in device.get("consumesCounters", ())}
+    if minor_version == 34:
+        return used <= {each["name"] for each in sets} and sum(len(each["counters"]) for each in sets) <= 32
+    return not (sets and devices) and len(sets) <= 8 and len(devices) <= (64 if used else 128)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -185,6 +195,12 @@ class Handler(BaseHTTPRequestHandler):
         # As dropDisabledFields does, in Kubernetes' pkg/registry/resource/resourceslice/strategy.go.
         for device in () if self.server.has_taints else document["spec"].get("devices", ()):
             device.pop("taints", None)
+        if not self.server.has_counters:
+            document["spec"].pop("sharedCounters", None)
+            for device in document["spec"].get("devices", ()):
+                device.pop("consumesCounters", None)
+        if not counters_are_valid(document["spec"], self.server.minor_version):
+            return self.answer(422)
         if "dryRun" in parse_qs(urlsplit(self.path).query):
             return self.answer(201, document)
         with self.server.changed:

@@ -9,6 +9,7 @@ from gpu_runtime.kubernetes.common.options import (
     COMMON_OPTIONS,
     Option,
     ServiceConfig,
+    boolean,
     device_names,
     items,
     path,
@@ -24,6 +25,7 @@ class Config(ServiceConfig):
     kubelet_root_dir: str = ""
     reconcile_interval: float = 30
     hook_path: str = ""
+    dynamic_mig: bool = False
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
 
@@ -53,6 +55,8 @@ OPTIONS = (
            "The host's gpu-runtime-hook, for the CDI specs."),
     Option("plugin_dir", "--plugin-dir", "", "", path,
            "Where GPUs are locked against the device plugin. Default: /var/lib/kubelet/device-plugins."),
+    Option("dynamic_mig", "--dynamic-mig", "DYNAMIC_MIG", "", boolean,
+           "Make MIG devices when claims need them, and destroy them afterwards. Default: false."),
     Option("reconcile_interval", "--reconcile-interval", "", "", seconds,
            "Seconds between checks of the slices and the claims' specs, when nothing happens. Default: 30."),
     *COMMON_OPTIONS,

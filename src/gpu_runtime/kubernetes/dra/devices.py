@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gpu_runtime.kubernetes.common.names import GPU_DRA, mig_prefix
 from gpu_runtime.node.health.faults import Fault
+from gpu_runtime.node.mig.model import Placement
 from gpu_runtime.node.model import BRANDS, Accelerator, Gpu, Node
 
 _STANDARD = "resource.kubernetes.io/"
@@ -33,6 +34,12 @@ class SliceDevice(NamedTuple):
     accelerator: Accelerator
     entry: dict[str, Any]
     """Its item in spec.devices."""
+    placement: Placement | None = None
+    """Where it is made on demand, under dynamic MIG. Until then `accelerator` is the part of the GPU that it needs."""
+
+    @property
+    def exists(self) -> bool:
+        return self.placement is None or self.accelerator.mig is not None
 
 
 def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> list[SliceDevice]:
@@ -41,18 +48,18 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
     `details` is NVML's answer about it. A MIG device that is not in there is left out, since its name needs them.
     """
     attributes: dict[str, Any] = {
-        "type": _string("gpu"),
-        "uuid": _string(gpu.uuid),
-        "productName": _string(gpu.name),
-        "brand": _string(BRANDS[gpu.brand].dra),
-        "architecture": _string(_ARCHITECTURES.get(details["architecture"], "Unknown")),
+        "type": string("gpu"),
+        "uuid": string(gpu.uuid),
+        "productName": string(gpu.name),
+        "brand": string(BRANDS[gpu.brand].dra),
+        "architecture": string(_ARCHITECTURES.get(details["architecture"], "Unknown")),
         "cudaComputeCapability": _version(gpu.compute_capability),
         "driverVersion": _version(node.driver.version),
         "cudaDriverVersion": _version(node.cuda_version),
-        f"{_STANDARD}pciBusID": _string(gpu.bus_id),
+        f"{_STANDARD}pciBusID": string(gpu.bus_id),
     }
     if pcie_root:
-        attributes[f"{_STANDARD}pcieRoot"] = _string(pcie_root)
+        attributes[f"{_STANDARD}pcieRoot"] = string(pcie_root)
     if gpu.numa_node is not None:
         attributes[f"{_STANDARD}numaNode"] = {"int": gpu.numa_node}
     if not gpu.mig_enabled:
@@ -65,8 +72,7 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
     for mig in gpu.mig_devices:
         if not (found := details["migs"].get(mig.uuid)) or not mig.profile:
             continue
-        profile = re.sub("[^a-z0-9]", "-", mig.profile.lower().replace(".", ""))
-        name = f"{mig_prefix(gpu.minor)}{profile}-{found['profile_id']}-{found['start']}"
+        name = mig_name(gpu, mig.profile, found["profile_id"], found["start"])
         # NVIDIA's names do not tell like compute instances of one GPU instance apart.
         if sharers[mig.gpu_instance, mig.profile] > 1:
             name += f"-ci{mig.compute_instance}"
@@ -76,15 +82,20 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
             _device(
                 Accelerator(gpu, mig),
                 name,
-                attributes | {key: _string(value) for key, value in own.items()},
+                attributes | {key: string(value) for key, value in own.items()},
                 {"memory": mig.memory, **found["capacity"], **slices},
             )
         )
     return devices
 
 
-def device_class(accelerator: Accelerator) -> str:
-    return "mig.nvidia.com" if accelerator.mig else GPU_DRA.driver
+def mig_name(gpu: Gpu, profile: str, profile_id: int, start: int) -> str:
+    spelt = re.sub("[^a-z0-9]", "-", profile.lower().replace(".", ""))
+    return f"{mig_prefix(gpu.minor)}{spelt}-{profile_id}-{start}"
+
+
+def device_class(device: SliceDevice) -> str:
+    return "mig.nvidia.com" if device.accelerator.mig or device.placement else GPU_DRA.driver
 
 
 def tainted(entry: dict[str, Any], fault: Fault | None) -> dict[str, Any]:
@@ -102,11 +113,11 @@ def _device(
 ) -> SliceDevice:
     entry: dict[str, Any] = {"name": name, "attributes": attributes}
     if capacity:
-        entry["capacity"] = {key: {"value": _quantity(value)} for key, value in capacity.items()}
+        entry["capacity"] = quantities(capacity)
     return SliceDevice(accelerator, entry)
 
 
-def _string(text: str) -> dict[str, str]:
+def string(text: str) -> dict[str, str]:
     return {"string": text[:_LONGEST_VALUE]}
 
 
@@ -114,6 +125,10 @@ def _version(text: str) -> dict[str, str]:
     """Spells a version as strict semver, which has three numbers and no leading zeros."""
     numbers = [*map(int, re.findall("[0-9]+", text)), 0, 0, 0]
     return {"version": ".".join(map(str, numbers[:3]))}
+
+
+def quantities(amounts: dict[str, int]) -> dict[str, dict[str, str]]:
+    return {name: {"value": _quantity(amount)} for name, amount in amounts.items()}
 
 
 def _quantity(amount: int) -> str:

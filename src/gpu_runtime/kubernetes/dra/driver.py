@@ -15,6 +15,7 @@ from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.install.launchers import HOOK
 from gpu_runtime.kubernetes.common import dra_health, in_use, specs
+from gpu_runtime.kubernetes.common.claims import ClaimStore
 from gpu_runtime.kubernetes.common.cluster import Cluster
 from gpu_runtime.kubernetes.common.dra_endpoint import ClaimServicer, DraEndpoint, lock_directory
 from gpu_runtime.kubernetes.common.labeller import Labeller, outputs_of
@@ -25,13 +26,18 @@ from gpu_runtime.kubernetes.common.offered import Listed
 from gpu_runtime.kubernetes.common.ownership import Overlap
 from gpu_runtime.kubernetes.common.selection import Selection
 from gpu_runtime.kubernetes.common.service import FAREWELL_SECONDS, Samples, Service
+from gpu_runtime.kubernetes.common.slice_layout import Offer, without_counters
 from gpu_runtime.kubernetes.common.slices import Publisher
 from gpu_runtime.kubernetes.dra.config import Config
 from gpu_runtime.kubernetes.dra.devices import device_class, tainted
+from gpu_runtime.kubernetes.dra.partition_store import PartitionStore
+from gpu_runtime.kubernetes.dra.partitioner import Hardware, Partitioner
 from gpu_runtime.kubernetes.dra.pool import Pool, PoolCache
 from gpu_runtime.kubernetes.dra.prepare import Preparer
 from gpu_runtime.node.health.faults import Fault
-from gpu_runtime.node.model import Gpu
+from gpu_runtime.node.health_store import boot_id
+from gpu_runtime.node.mig.control import MigControl
+from gpu_runtime.node.model import Accelerator, Gpu
 from gpu_runtime.service.watcher import Observation
 
 # Longer than a restart of the device plugin takes, so that the labels do not change hands at each.
@@ -53,10 +59,19 @@ class DraDriver(Service):
         lock_directory(GPU_DRA.directory(root), self.name)
         super().__init__(config, settings, own_dirs=[GPU_DRA.directory(root)], cluster=cluster)
 
-        self._pools = PoolCache(Selection(config.include, config.exclude), self.ownership)
+        # Also with dynamic MIG off: what was made while it was on still has to be destroyed.
+        records = PartitionStore(
+            os.path.join(GPU_DRA.directory(root), "partitions"), boot_id(settings.host_root)
+        )
+        self._partitioner = Partitioner(records, ClaimStore(GPU_DRA, root), self._hardware, self._look_again)
+        self.threads.append(self._partitioner.thread)
+        selection = Selection(config.include, config.exclude)
+        self._pools = PoolCache(selection, self.ownership, self._partitioner if config.dynamic_mig else None)
         self._publisher = Publisher(cluster, config.reconcile_interval)
         self.threads += self._publisher.threads
-        self._preparer = Preparer(config, settings, cluster, self.watcher, self._pools, self.faults)
+        self._preparer = Preparer(
+            config, settings, cluster, self.watcher, self._pools, self.faults, self._partitioner
+        )
         self._servicer = ClaimServicer(GPU_DRA, config.node_name, self._preparer)
         self._endpoint = DraEndpoint(GPU_DRA, root, self._servicer.methods, self._publisher.check)
         self._health = dra_health.HealthServicer(config.node_name)
@@ -93,14 +108,22 @@ class DraDriver(Service):
         devices = pool.devices if pool else {}
         faults = {name: self.faults.fault_of(*device.accelerator) for name, device in devices.items()}
         self._health.update({name: self._health_of(fault) for name, fault in faults.items()})
-        entries = [tainted(device.entry, faults[name]) for name, device in devices.items()]
         # A pod that is scheduled before the kubelet knows of us fails to prepare, and waits long to try again.
         if self._endpoint.registrations:
-            self._publisher.offer([] if problem or self.blocker else entries)
+            self._publisher.offer(
+                _offer_of(pool, faults) if pool and not (problem or self.blocker) else Offer([])
+            )
         # Also with no GPU: pods cannot end until their claims are unprepared.
         self._endpoint.keep_registered()
         self._problem = problem or observation.problem or self.why_none_usable()
-        self.notices.say([problem, *(pool.warnings if pool else ()), *self._claim_problems])
+        self.notices.say(
+            [
+                problem,
+                *(pool.warnings if pool else ()),
+                *self._claim_problems,
+                *self._partitioner.problems.values(),
+            ]
+        )
 
     def reload(self) -> None:
         self._renew_at = 0
@@ -114,11 +137,15 @@ class DraDriver(Service):
         return "\n".join(filter(None, [self._problem, self._endpoint.problem, self._publisher.problem]))
 
     def listed(self) -> list[Listed]:
-        pool = self._pool
-        return [
-            Listed(device.accelerator, device_class(device.accelerator), name)
-            for name, device in (pool.devices.items() if pool else ())
-        ]
+        """All of a GPU's MIG devices that are not made yet count as one, which is the GPU."""
+        pool, by_uuid = self._pool, dict[str, Listed]()
+        for name, device in pool.devices.items() if pool else ():
+            if device.exists:
+                by_uuid[device.accelerator.uuid] = Listed(device.accelerator, device_class(device), name)
+            else:
+                gpu = Accelerator(device.accelerator.gpu._replace(mig_devices=()))
+                by_uuid.setdefault(gpu.uuid, Listed(gpu, device_class(device), f"gpu-{gpu.gpu.minor}"))
+        return list(by_uuid.values())
 
     def why_nothing_offered(self) -> str:
         return self._offer_problem
@@ -128,6 +155,17 @@ class DraDriver(Service):
 
     def find_in_use(self, gpus: list[Gpu]) -> in_use.InUse:
         return in_use.by_plugin_pods(self._config.kubelet_root_dir, self._config.plugin_dir, gpus)
+
+    def _hardware(self) -> Hardware | None:
+        observation = self.watcher.observation
+        if not (state := observation.state) or observation.driver_gone:
+            return None
+        return Hardware(MigControl(state.settings, state.node.driver), state.node.gpus)
+
+    def _look_again(self) -> None:
+        """Follows a change of MIG instances, which a container's procfs does not show."""
+        self.watcher.refresh()
+        self._pools.expire()
 
     def _keep_labelled(self, observation: Observation) -> None:
         """Describes whole GPUs and MIG devices side by side, unless a device plugin runs here too and does that."""
@@ -195,3 +233,13 @@ class DraDriver(Service):
         yield self.counter(
             "claims", "Claims that the kubelet asked about.", self._servicer.calls, "call", "result"
         )
+
+
+def _offer_of(pool: Pool, faults: dict[str, Fault | None]) -> Offer:
+    entries = {name: tainted(device.entry, faults[name]) for name, device in pool.devices.items()}
+    static = [
+        without_counters(entries[name])
+        for name, device in (pool.devices.items() if pool.counter_sets else ())
+        if device.placement is None and device.accelerator.is_usable
+    ]
+    return Offer(list(entries.values()), pool.counter_sets, static)

@@ -31,10 +31,12 @@ from gpu_runtime.kubernetes.common.in_use import InUse
 from gpu_runtime.kubernetes.common.names import GPU_DRA, cdi_name
 from gpu_runtime.kubernetes.dra.claim_config import apply_configs, choose_configs, undo_configs
 from gpu_runtime.kubernetes.dra.config import Config
+from gpu_runtime.kubernetes.dra.partitioner import Partitioner
 from gpu_runtime.kubernetes.dra.pool import Pool, PoolCache
 from gpu_runtime.linux import files
 from gpu_runtime.node.health.faults import FaultStore
 from gpu_runtime.node.health_store import boot_id
+from gpu_runtime.node.mig.control import MigControl
 from gpu_runtime.node.model import Accelerator, Node, accelerators_of
 from gpu_runtime.plan.devices import node_paths
 from gpu_runtime.plan.edits import Edits
@@ -55,10 +57,12 @@ class Preparer:
         watcher: NodeWatcher,
         pools: PoolCache,
         faults: FaultStore,
+        partitioner: Partitioner,
     ) -> None:
         self.store = ClaimStore(GPU_DRA, config.kubelet_root_dir, _set_aside)
         self._hook_path, self._cluster = config.hook_path, cluster
         self._watcher, self._pools, self._faults = watcher, pools, faults
+        self._partitioner, self._is_dynamic = partitioner, config.dynamic_mig
         self._boot, self._spec_dir = boot_id(settings.host_root), specs.spec_dir(settings)
         # Held to change records and specs, but not to look at the node or to ask the API server.
         self._lock = threading.Lock()
@@ -76,6 +80,37 @@ class Preparer:
         allocation = self._fetch_allocation(claim)
         if not allocation.results:
             return ()
+        with self._partitioner.serving(claim.uid):
+            if self._is_dynamic:
+                self._make_partitions(claim, allocation.results, deadline)
+            self._prepare_devices(claim, allocation, deadline)
+        return allocation.results
+
+    def _make_partitions(
+        self, claim: ClaimRef, results: tuple[AllocationResult, ...], deadline: float
+    ) -> None:
+        """Makes those of the claim's MIG devices that are made on demand. Admin access makes none."""
+        pool = self._look(deadline, retry=False)
+        names = [result.device for result in results if not result.admin]
+        if any(name not in pool.devices for name in names):
+            self._pools.expire()
+            pool = self._look(deadline, retry=True)
+        devices = {name: pool.devices[name] for name in names if name in pool.devices}
+        if unmade := {name: device.accelerator for name, device in devices.items() if not device.exists}:
+            in_use = self._pools.ownership.find_in_use([accelerator.gpu for accelerator in unmade.values()])
+            its_results = tuple(result for result in results if result.device in unmade)
+            draft = PreparedClaim(claim, self._boot, "", its_results, _uuids(unmade), {})
+            with self._lock:
+                self._check_available(draft, unmade, in_use)
+        control = MigControl(pool.state.settings, pool.state.node.driver)
+        for gpu in pool.gpus:
+            on_it = (device for device in devices.values() if device.accelerator.gpu.uuid == gpu.uuid)
+            if placements := [device.placement for device in on_it if device.placement]:
+                self._partitioner.create(control, gpu, claim.uid, placements)
+
+    def _prepare_devices(
+        self, claim: ClaimRef, allocation: ClaimAllocation | PreparedClaim, deadline: float
+    ) -> None:
         try:
             pool, accelerators = self._find_on_node(claim, allocation.results, deadline, retry=False)
         except Refusal:
@@ -98,14 +133,14 @@ class Preparer:
             if not (earlier and earlier.boot_id == self._boot and earlier.uuids == record.uuids):
                 self._check_available(record, accelerators, in_use)
             self._commit(record, earlier, pool, accelerators)
-        return allocation.results
 
     def unprepare(self, claim: ClaimRef) -> None:
         """Removes a claim's spec, undoes its configuration, and removes its record.
 
         Pods cannot end until this succeeds, so it needs neither the API server, nor a GPU, nor even the record.
+        MIG instances that were made for it go afterwards, outside the lock.
         """
-        with self._lock:
+        with self._partitioner.serving(claim.uid), self._lock:
             record = self.store.read(claim.uid)
             _remove_spec(self._spec_dir, claim.uid)
             if record:
@@ -121,6 +156,9 @@ class Preparer:
         """
         problems = []
         with self._lock:
+            # A claim may just have been prepared with a MIG device that is newer than this pool. The next will do.
+            if self._watcher.observation.state != pool.state:
+                return []
             for record in self.store.read_all():
                 try:
                     if record.boot_id == self._boot:
@@ -157,6 +195,12 @@ class Preparer:
         self, claim: ClaimRef, results: tuple[AllocationResult, ...], deadline: float, *, retry: bool
     ) -> tuple[Pool, ByName]:
         """Finds the claim's accelerators, in a look at the node that begins after this call."""
+        pool = self._look(deadline, retry=retry)
+        accelerators = self._resolve(pool, claim, results)
+        _check_node_has(pool.state.node, accelerators)
+        return pool, accelerators
+
+    def _look(self, deadline: float, *, retry: bool) -> Pool:
         observation = self._watcher.confirm(deadline - time.monotonic())
         if observation is None:
             raise _too_slow()
@@ -164,14 +208,11 @@ class Preparer:
         if observation.refusal:
             raise observation.refusal.with_traceback(None)  # which would grow with each claim
         assert observation.state
-        pool = self._pools.pool_of(observation.state, retry=retry)
-        accelerators = self._resolve(pool, claim, results)
-        _check_node_has(pool.state.node, accelerators)
-        return pool, accelerators
+        return self._pools.pool_of(observation.state, retry=retry)
 
     def _resolve(self, pool: Pool, claim: ClaimRef, results: tuple[AllocationResult, ...]) -> ByName:
         """Looks up the devices' names. A prepared claim keeps one that has left the pool, while the node has it."""
-        known = {name: device.accelerator for name, device in pool.devices.items()}
+        known = {name: device.accelerator for name, device in pool.devices.items() if device.exists}
         if (earlier := self.store.read(claim.uid)) and earlier.boot_id == self._boot:
             present = {
                 accelerator.uuid: accelerator
@@ -179,12 +220,26 @@ class Preparer:
                 if accelerator.is_usable
             }
             known = {name: present[uuid] for name, uuid in earlier.uuids.items() if uuid in present} | known
+        if unmade := [
+            one.device for one in results if one.admin and one.device in pool.devices.keys() - known
+        ]:
+            raise Refusal(
+                f"the claim has admin access to {unmade[0]}, which is made only for a claim that uses it",
+                cure="Ask for admin access to whole GPUs, or to MIG devices that have the attribute uuid.",
+                code="kubernetes.unknown-device",
+            )
         if missing := [result.device for result in results if result.device not in known]:
             raise Refusal(
                 f"the claim was allocated {quoted(missing[0])}, which this node no longer offers",
                 cure="MIG or the driver's settings have changed, the GPU has failed, or a device plugin has given "
                 "it out: create the pod and its claim again.",
                 code="kubernetes.unknown-device",
+            )
+        if split := [one.device for one in results if not (one.admin or known[one.device].is_usable)]:
+            raise Refusal(
+                f"{split[0]} cannot be given whole, since it is still in MIG mode",
+                cure="Wait for the pods on its MIG devices to end.",
+                code="kubernetes.device-in-use",
             )
         return {result.device: known[result.device] for result in results}
 
