@@ -69,13 +69,13 @@ def test_a_bundle_on_a_noexec_filesystem_starts_in_a_user_namespace(
         kernel.unmount(bundles)
 
 
-def test_a_procfs_that_shows_only_processes_gets_no_hook(launcher, make_bundle):
+def test_a_procfs_that_shows_only_processes_gets_no_view(launcher, make_bundle):
     bundle = make_bundle(env=GPU, edit=lambda spec: spec["mounts"][0]["options"].append("subset=pid"))
 
     edited = json.loads(launcher.run("--dry-run", "-b", bundle.path).stdout)
 
     assert edited["linux"]["devices"]
-    assert "hooks" not in edited
+    assert not any("--fstab" in hook["args"] for hooks in edited["hooks"].values() for hook in hooks)
 
 
 def test_each_container_keeps_its_own_egl_profile(run_container, node, rootfs):

@@ -211,6 +211,26 @@ def test_exclusive_refuses_a_named_gpu_that_is_held(node, launcher, runtime, run
 
 
 @pytest.mark.exhaustive
+@pytest.mark.private
+def test_doctor_and_selftest_do_not_take_a_busy_server_for_a_broken_one(launcher, run_container, workdir):
+    def statuses(command, *flags):
+        report = json.loads(launcher.ctl(command, "--json", *flags).stdout)
+        return {finding["id"]: finding["status"] for finding in report["findings"]}
+
+    def selftests_verdict():
+        return launcher.ctl("selftest").stdout.splitlines()[-1]
+
+    when_idle = selftests_verdict()
+    launcher.configure({"sharing": {"policy": "exclusive", "indices-as-counts": True}})
+    run_container(env=asking_for("any:2"))
+    assert statuses("doctor", "--run")["probe.ok"] == "ok"
+
+    run_container(env=asking_for("any"))
+    assert statuses("doctor", "--run")["probe.skipped"] == "skipped"
+    assert selftests_verdict() == when_idle
+
+
+@pytest.mark.exhaustive
 def test_by_default_a_named_gpu_is_shared_and_is_free_when_all_have_ended(node, run_container):
     first, second = run_container(env=asking_for("any") | A100), run_container(env=asking_for("1"))
     assert open_gpus(second, node) == {1}

@@ -92,6 +92,18 @@ def test_a_warm_start_imports_no_slow_module_of_the_standard_library(
     assert slow_modules_of_a_start(f"1,{node.gpus[2].uuid}") == set()
 
 
+@pytest.mark.exhaustive
+def test_a_warm_start_with_any_needs_neither_nvml_nor_a_third_party_package(
+    node, fake_runc_launcher, create, make_bundle, trapped
+):
+    create("any")
+    when_cold, bundle = node.nvml_init_count(), make_bundle(env=asking_for("any:2"))
+
+    read_handover(trapped.run(fake_runc_launcher.path, "create", "--bundle", bundle.path, bundle.id))
+
+    assert (len(gpu_minors(bundle.spec, node)), node.nvml_init_count()) == (2, when_cold)
+
+
 def test_a_warm_start_does_not_start_nvml(node, create):
     create("0")
     when_cold = node.nvml_init_count()

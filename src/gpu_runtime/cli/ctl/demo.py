@@ -58,11 +58,12 @@ def demo(
         gpu = next((healthy for healthy in node.gpus if not healthy.outage), node.gpus[0])
         other = next((second for second in node.gpus if second is not gpu), None)
         print(f"The node has {len(node.gpus)} GPU(s) and driver {node.driver.version}.")
-        print(f"The container asks for NVIDIA_VISIBLE_DEVICES={gpu.index}.")
+        device = gpu.uuid if settings.indices_as_counts else str(gpu.index)
+        print(f"The container asks for NVIDIA_VISIBLE_DEVICES={device}.")
 
         numbers = (node.devices.nodes[gpu_path(gpu)].major, other.minor if other else gpu.minor + 1)
         script = _SCRIPT.format(granted=gpu_path(gpu), other=probe.UNGRANTED_NODE)
-        bundle = probe.make_bundle(Path(scratch, "bundle"), str(gpu.index), script, numbers)
+        bundle = probe.make_bundle(Path(scratch, "bundle"), device, script, numbers)
         dry_run = probe.call_wrapper(config, "--dry-run", "--bundle", str(bundle))
         if dry_run.returncode:
             said = dry_run.stderr.strip().removeprefix("gpu-runtime: ")

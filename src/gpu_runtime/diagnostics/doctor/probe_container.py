@@ -18,6 +18,7 @@ from gpu_runtime.diagnostics.doctor.finding import (
 from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import identity
 from gpu_runtime.node.driver.contents import stem
+from gpu_runtime.node.holds import read_holds
 from gpu_runtime.node.model import accelerators_of
 from gpu_runtime.node.view import confinement
 
@@ -37,7 +38,13 @@ def check_probe(host: Host) -> Iterator[Finding]:
     if not usable:
         yield skipped("probe.skipped", "no GPU is fit to be granted")
         return
-    gpu, device = usable[0].gpu, usable[0].name
+    held = {uuid for hold in read_holds(host.settings.host_root) for uuid in hold.uuids}
+    free = [found for found in usable if held.isdisjoint((found.uuid, found.gpu.uuid))]
+    if not free and host.settings.sharing_policy == "exclusive":
+        yield skipped("probe.skipped", "containers hold every GPU, and sharing.policy is exclusive")
+        return
+    chosen = (free or usable)[0]
+    gpu, device = chosen.gpu, chosen.uuid if host.settings.indices_as_counts else chosen.name
     has_smi = host.driver and any(file.path.endswith("/nvidia-smi") for file in host.driver.files)
     look, expected = ("nvidia-smi -L", gpu.uuid) if has_smi else ("ls /proc/driver/nvidia/gpus", gpu.bus_id)
     script = f"{look} || exit; (true < {probe.UNGRANTED_NODE}) 2>&1; true"

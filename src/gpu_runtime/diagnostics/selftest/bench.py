@@ -68,6 +68,8 @@ class Bench:
             "cdi-spec-dirs": [str(self.scratch / "cdi")],
             "cdi-allowed-kinds": [KIND],
             "requests.accept-env-when-unprivileged": True,
+            "sharing.policy": "shared",
+            "sharing.indices-as-counts": False,
             # With `display`, the CDI spec would load nvidia-modeset.
             "requests.allowed-capabilities": ["compute", "utility"],
         }
