@@ -10,6 +10,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import tomlkit
 from packaging.requirements import Requirement
 
 from tests.harness import REPOSITORY, images
@@ -23,7 +24,7 @@ _UNUSED = shutil.ignore_patterns(
 
 
 def build_plugin_image(image, root):
-    """`image` with Python, gpu-runtime[kubernetes], and both services on PATH."""
+    """`image` with Python, gpu-runtime[kubernetes], and its commands on PATH."""
     images.copy_image(image, root)
     interpreter = os.path.realpath(sys.executable)
     _copy(interpreter, root / interpreter[1:])
@@ -42,8 +43,10 @@ def build_plugin_image(image, root):
                 _copy(file.locate(), packages / file)
 
     _add_libraries(root, [interpreter, *root.glob(f"{stdlib[1:]}/lib-dynload/*.so"), *packages.rglob("*.so")])
-    for name in ("gpu-device-plugin", "gpu-dra-driver"):
-        (entry,) = importlib.metadata.entry_points(group="console_scripts", name=name)
+    for name, value in tomlkit.parse((REPOSITORY / "pyproject.toml").read_text())["project"][
+        "scripts"
+    ].items():
+        entry = importlib.metadata.EntryPoint(name, value, "console_scripts")
         script = root / "usr/bin" / name
         script.write_text(
             f"#!{_PREFIX}/bin/interpreter\nfrom {entry.module} import {entry.attr}\nraise SystemExit({entry.attr}())\n"

@@ -60,7 +60,7 @@ def requests_of(template):
 def test_the_api_server_accepts_the_overlay_and_its_account_gets_no_more(cluster, overlay, kubeconfig):
     accepted = apply(cluster, overlay, "--dry-run=server", "--output=name").split()
 
-    assert [name for name in accepted if name.startswith("daemonset")] == [f"daemonset.apps/{DRIVER.name}"]
+    assert f"daemonset.apps/{DRIVER.name}" in accepted
     expected = {
         "create resourceslices": "yes",
         "get resourceclaims": "yes",
@@ -283,7 +283,11 @@ def daemon_set(cluster, node, overlay, claims, plugin_image):
     names = {f"localhost/gpu-device-plugin:{__version__}": ()}
     cluster.load(write_archive(plugin_image, plugin_image.with_suffix(".dra.tar"), names))
     cluster.configure(ENFORCE)
-    (manifest,) = (copy.deepcopy(each) for each in overlay if each["kind"] == "DaemonSet")
+    (manifest,) = (
+        copy.deepcopy(each)
+        for each in overlay
+        if (each["kind"], each["metadata"]["name"]) == ("DaemonSet", DRIVER.name)
+    )
     spec = manifest["spec"]["template"]["spec"]
     (container,) = spec["containers"]
     volumes = {each["name"]: each for each in spec["volumes"]}

@@ -12,7 +12,8 @@ def test_the_manifests_name_the_image_of_this_version():
     """`scripts/version NEW` keeps this true."""
     files = REPOSITORY.glob("packaging/kubernetes/*/kustomization.yaml")
     images = [image for file in files for image in yaml.safe_load(file.read_text()).get("images", ())]
-    assert {image["newTag"] for image in images} == {__version__}
+    chart = yaml.safe_load((REPOSITORY / "packaging/helm/gpu-runtime/Chart.yaml").read_text())
+    assert {image["newTag"] for image in images} == {chart["appVersion"]} == {__version__}
 
 
 def test_the_changelog_begins_with_this_version():

@@ -2,6 +2,13 @@
 #
 #   kubectl apply --kustomize packaging/kubernetes/base
 #
+# To remove it and keep the RuntimeClass, which other pods may name:
+#
+#   kubectl delete --kustomize packaging/kubernetes/base --selector app.kubernetes.io/part-of=gpu-runtime
+#
+# The pod cannot start on a node without gpu-runtime and a driver. If the cluster has such nodes, add a
+# nodeSelector in an overlay, or use the Helm chart.
+#
 # No image is published. Build packaging/Containerfile, and name the result under `images`, here or in an
 # overlay.
 apiVersion: kustomize.config.k8s.io/v1beta1
@@ -11,6 +18,8 @@ kind: Kustomization
 namespace: kube-system
 resources:
   - runtime-class.yaml
+  - rbac.yaml
+  - admission-policy.yaml
   - daemon-set.yaml
 images:
   - name: gpu-device-plugin
@@ -23,3 +32,5 @@ configMapGenerator:
     options:
       # The plugin rereads the file, so an edit need not replace its pods.
       disableNameSuffixHash: true
+      labels:
+        app.kubernetes.io/part-of: gpu-runtime

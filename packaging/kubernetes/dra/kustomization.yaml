@@ -12,25 +12,21 @@ resources:
   - ../base
   - device-classes.yaml
   - rbac.yaml
+  - pod-config.yaml
   - daemon-set.yaml
 images:
   - name: gpu-device-plugin
     newName: localhost/gpu-device-plugin
     newTag: 0.2.0
-configMapGenerator:
-  - name: gpu-dra-driver
-    files:
-      - config.yaml
-# Both would take every GPU, and the second to start would refuse. To run both on one node, apply the base as
-# well, and give the two disjoint sets.
+# Both would take every GPU. `apply` deletes nothing, so the plugin's DaemonSet stays, and selects no node. To run
+# both on one node, give the two disjoint sets, and apply the base after this.
 patches:
   - patch: |
-      $patch: delete
       apiVersion: apps/v1
       kind: DaemonSet
       metadata: {name: gpu-device-plugin, namespace: kube-system}
-  - patch: |
-      $patch: delete
-      apiVersion: v1
-      kind: ConfigMap
-      metadata: {name: gpu-device-plugin, namespace: kube-system}
+      spec:
+        template:
+          spec:
+            nodeSelector:
+              gpu-runtime/replaced-by: gpu-dra-driver

@@ -11,4 +11,4 @@ configMapGenerator:
     files:
       - plugin.yaml
 patches:
-  - path: monitor.yaml
+  - path: daemon-set.yaml

@@ -16,8 +16,6 @@ from gpu_runtime.diagnostics import cuda_probe
 from gpu_runtime.linux import machine
 
 _PROGRAMS = ("sh", "ls")
-# What the real nvidia-smi, NVML and libcuda link against, beside libc.
-_LIBC_PARTS = ("libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1")
 _MODULES = "usr/lib/python"
 # The shell's words that run `cuda_probe.py` in a rootfs that has it.
 CUDA_PROBE = f"PYTHONHOME=/usr PYTHONPATH=/{_MODULES} python3 -X utf8 -BS /{_MODULES}/cuda_probe.py"
@@ -56,6 +54,12 @@ def add_cuda_probe(rootfs: Path) -> None:
         copy_in(file, rootfs.joinpath(_MODULES, *packages, file.name))
     copy_in(cuda_probe.__file__, rootfs / _MODULES / "cuda_probe.py")
     copy_in(python, rootfs / "usr/bin/python3")
+    if os.path.exists(f"{python}.real"):
+        # The node installer's Python is a script, which names the interpreter and its libraries by their paths.
+        copy_in("/bin/sh", rootfs / "bin/sh")
+        for file in (Path(f"{python}.real"), *Path(python).parents[1].glob("lib/system/*")):
+            copy_in(file, rootfs / file.relative_to("/"))
+        return
     _copy_libraries(rootfs, [python, *(str(file) for file in files.values() if file.suffix == ".so")])
 
 
@@ -74,7 +78,7 @@ def _copy_libraries(rootfs: Path, programs: Iterable[str]) -> None:
     listing = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
     by_name = {name: Path(path) for name, path in re.findall(r"(?m)^\t([^/\s]+) => (/.*) \(0x", listing)}
     libc_dir = by_name["libc.so.6"].parent if "libc.so.6" in by_name else Path("/lib")
-    by_name |= {part: libc_dir / part for part in _LIBC_PARTS}
+    by_name |= {part: libc_dir / part for part in machine.GLIBC_PARTS}
     copies = {libc_dir / name: path for name, path in by_name.items()}
     # The loader is needed by its path. So is the libpython of some builds, as $ORIGIN/../lib/NAME.
     for path in map(Path, [*re.findall(r"(?m)^\t(/.*?)(?: => .*)? \(0x", listing), machine.GLIBC_LOADER]):

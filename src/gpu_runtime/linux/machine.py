@@ -6,6 +6,8 @@ ARCH = os.uname().machine
 TRIPLET = f"{ARCH}-linux-gnu"
 TRIPLET_32 = "arm-linux-gnueabihf" if ARCH == "aarch64" else "i386-linux-gnu"
 GLIBC_LOADER = "/lib/ld-linux-aarch64.so.1" if ARCH == "aarch64" else "/lib64/ld-linux-x86-64.so.2"
+# What the real nvidia-smi, NVML and libcuda link against, beside libc.
+GLIBC_PARTS = ("libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1")
 MUSL_LOADER = f"/lib/ld-musl-{ARCH}.so.1"
 MUSL_PATH_FILE = f"/etc/ld-musl-{ARCH}.path"
 

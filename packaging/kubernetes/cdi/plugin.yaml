@@ -1,0 +1,4 @@
+version: v1
+flags:
+  plugin:
+    deviceListStrategy: cdi-cri

@@ -1,0 +1,238 @@
+"""Installs and uninstalls on the host, with a way back: each change is tried, and undone if no container starts."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import structlog
+
+from gpu_runtime.base.errors import Refusal
+from gpu_runtime.config.load import SYSTEM_CONFIG, find_config, settings_or_defaults, settings_with
+from gpu_runtime.config.parse import parse_config
+from gpu_runtime.config.settings import Settings
+from gpu_runtime.install import leftovers
+from gpu_runtime.install.add import plan_install
+from gpu_runtime.install.changeset import Changeset
+from gpu_runtime.install.engines import ENGINES
+from gpu_runtime.install.engines.engine import Registration, Runtime
+from gpu_runtime.install.launchers import WRAPPER, is_wrapper, read_header
+from gpu_runtime.install.record import load_record
+from gpu_runtime.install.remove import plan_uninstall
+from gpu_runtime.install.transaction import Step, carry_out, content_of
+from gpu_runtime.linux import files
+from gpu_runtime.node_installer import carried, host_files
+from gpu_runtime.node_installer.config import Config
+from gpu_runtime.node_installer.engine import NodeEngine
+
+# The notes last until a reboot, at which the engine reads its files in any case. One says that a change has not
+# been tried yet, and one that the engine has not been restarted since its files changed.
+NOTES = "/run/gpu-node-installer"
+_UNTRIED = f"{NOTES}/untried"
+_UNLOADED = f"{NOTES}/unloaded"
+
+
+class Order(NamedTuple):
+    """What the installer's pod asks of the host."""
+
+    config: Config
+    runtime_config: str
+    """The text for the host's configuration."""
+    copy: str
+    """The directory of the Python that this runs under."""
+
+
+class Installation:
+    """One host's gpu-runtime, and the engine that calls it."""
+
+    def __init__(self, order: Order, engine: NodeEngine) -> None:
+        self._order, self._config, self._engine = order, order.config, engine
+        self._install_dir = os.path.dirname(order.copy)
+        self._wrapper = os.path.join(self._config.bin_dir, WRAPPER)
+        self._done: list[Step] = []
+        self._log = structlog.get_logger()
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self._done)
+
+    def install(self) -> Settings:
+        """Brings the host into line with the order. If it is so already, the engine is not even spoken to."""
+        settings = self._checked_settings()
+        python_in_use = self._python_in_use()
+        carried.remove_copies(self._install_dir, keep=(self._order.copy, python_in_use))
+        if cause := files.read_text(self._failure_note()):
+            raise self._undone(cause)
+        if not python_in_use and (problem := self._engine.why_no_pod_starts("")):
+            raise Refusal(
+                f"even before any change, {problem}",
+                cure="Mend the engine, or name its socket in installer.engineSocket.",
+                code="install.engine-broken",
+            )
+        had_worked = python_in_use and not os.path.exists(_UNTRIED)
+        try:
+            self._add(settings)
+        except Refusal:
+            if self._done:
+                self._undo()
+            raise
+        if problem := self._try(dict.fromkeys(("", self._config.name))):
+            if had_worked:
+                self._undo()
+            else:
+                self._remove()  # which leaves stand-ins, for the containers that were created meanwhile
+            if still := self._try([""]):
+                problem += f". With the change undone, {still}"
+            self._note(self._failure_note(), problem)
+            raise self._undone(problem)
+        return settings
+
+    def uninstall(self) -> None:
+        """Takes all of it away but the stand-ins that running containers need, unless no container starts then."""
+        try:
+            self._python_in_use()
+        except Refusal:
+            return  # It is another installation, and was never ours.
+        changeset = self._remove()
+        if problem := self._try([""]):
+            self._undo()
+            self._try([""])
+            raise Refusal(
+                f"gpu-runtime stays installed, because without it {problem}",
+                cure="Mend the engine's earlier configuration, and run `gpu-runtime-ctl uninstall` on the node.",
+                code="install.check-failed",
+            )
+        for cleanup in changeset.cleanups:
+            try:
+                cleanup.run()
+            except OSError as error:
+                self._log.warning("warning", message=f"could not {cleanup.action} {cleanup.path}: {error}")
+        shutil.rmtree(NOTES, ignore_errors=True)
+
+    def _checked_settings(self) -> Settings:
+        try:
+            return settings_with(parse_config(SYSTEM_CONFIG, self._order.runtime_config.encode()).fields)
+        except Refusal as refusal:
+            cure = "Correct `runtime` in the chart's values. The node is as it was."
+            raise Refusal(refusal.cause, cure=cure, code=refusal.code) from refusal
+
+    def _python_in_use(self) -> str:
+        """Gives the launcher's Python, or "" if nothing is installed. Refuses if the installation is another's."""
+        header = read_header(files.read_text(self._wrapper) or "")
+        programs = [runtime.program for runtime in self._runtimes().values() if is_wrapper(runtime.program)]
+        others = [path for path in programs if os.path.dirname(path) != self._config.bin_dir]
+        if header and not files.is_within(header.python, self._install_dir):
+            others.append(self._wrapper)
+        if others:
+            raise Refusal(
+                f"this node has gpu-runtime already, as {others[0]}, from a package or from other directories",
+                cure="Uninstall that first, or keep it and set installer.enabled=false.",
+                code="install.other-installation",
+            )
+        return header.python if header else ""
+
+    def _runtimes(self) -> dict[str, Runtime]:
+        return ENGINES[self._engine.kind].read(self._engine.config).runtimes
+
+    def _add(self, settings: Settings) -> None:
+        config, engine = self._config, {self._engine.kind: self._engine.config}
+        ours = Registration(
+            self._wrapper, config.name, config.set_as_default, config.enable_cdi, config.replace_nvidia
+        )
+        # `install` only ever adds to an engine's file.
+        if self._has_more_than(ours):
+            self._carry_out(plan_uninstall(config.bin_dir, engine))
+        warnings: list[str] = []
+        steps, mtime_ns = host_files.plan_config(self._order.runtime_config.encode(), warnings)
+        changeset = plan_install(config.bin_dir, SYSTEM_CONFIG, settings, engine, ours, mtime_ns)
+        # The configuration goes first, so that no container starts through our launchers without it.
+        changeset.steps[:0] = steps
+        changeset.steps += host_files.plan_command(config.bin_dir, self._install_dir, self._order.copy)
+        changeset.warnings += warnings
+        self._carry_out(changeset)
+
+    def _has_more_than(self, ours: Registration) -> bool:
+        """Whether an earlier order gave the engine a name, a default or CDI that this one does not ask for."""
+        names = {name for name, runtime in self._runtimes().items() if is_wrapper(runtime.program)}
+        changes = [
+            change for file in load_record(self._config.bin_dir).engines.values() for change in file.changes
+        ]
+        made_default = any(change.key[-1].startswith("default_runtime") for change in changes)
+        enabled_cdi = any(change.key[-1] == "enable_cdi" for change in changes)
+        return bool(names - {ours.name}) or made_default > ours.as_default or enabled_cdi > ours.enable_cdi
+
+    def _remove(self) -> Changeset:
+        settings = settings_or_defaults(find_config())
+        hooks = set().union(*leftovers.hooks_by_spec(settings.cdi_spec_dirs).values())
+        changeset = plan_uninstall(self._config.bin_dir, {}, hooks)
+        changeset.steps += host_files.plan_command(self._config.bin_dir, self._install_dir, "")
+        changeset.steps += host_files.plan_config_removal()
+        leftovers.free_driver(changeset, settings)
+        self._carry_out(changeset)
+        return changeset
+
+    def _undo(self) -> None:
+        steps, self._done = self._done, []
+        self._carry_out(Changeset(reversal(steps)))
+
+    def _carry_out(self, changeset: Changeset) -> None:
+        if not changeset.steps:
+            return
+        # Noted first, so that if the pod is killed now, the next one finishes the job.
+        was_pending = [note for note in (_UNTRIED, _UNLOADED) if os.path.exists(note)]
+        self._note(_UNTRIED)
+        if any(step.role == "engine" for step in changeset.steps):
+            self._note(_UNLOADED)
+        try:
+            carry_out(changeset.steps, changeset.spare_directories)
+        except Refusal:
+            for note in {_UNTRIED, _UNLOADED}.difference(was_pending):
+                files.discard(note)
+            raise
+        self._done += changeset.steps
+        self._log.info("changed", paths=[step.path for step in changeset.steps if step.role != "record"])
+        for warning in changeset.warnings:
+            self._log.warning("warning", message=warning)
+
+    def _try(self, handlers: Iterable[str]) -> str:
+        """Restarts the engine if its files have changed, and starts a container if any has. Gives what went wrong."""
+        if os.path.exists(_UNLOADED):
+            if problem := self._engine.restart(self._config.restart):
+                return problem
+            files.discard(_UNLOADED)
+        if os.path.exists(_UNTRIED):
+            if problem := next(filter(None, map(self._engine.why_no_pod_starts, handlers)), ""):
+                return problem
+            files.discard(_UNTRIED)
+        return ""
+
+    def _failure_note(self) -> str:
+        """Gives the note that keeps a failed order from restarting the engine again at each retry."""
+        return f"{NOTES}/failed-{hashlib.sha256(repr(self._order).encode()).hexdigest()[:16]}"
+
+    def _note(self, path: str, text: str = "") -> None:
+        os.makedirs(NOTES, mode=0o700, exist_ok=True)
+        files.replace_file(path, text.encode())
+
+    def _undone(self, problem: str) -> Refusal:
+        return Refusal(
+            f"the change was undone, because {problem}",
+            cure=f"Correct the chart's values. To try the same again, delete {self._failure_note()} on the node.",
+            code="install.check-failed",
+        )
+
+
+def reversal(steps: Sequence[Step]) -> list[Step]:
+    """Plans to give each path of steps that were taken what it had before the first of them."""
+    first: dict[tuple[str, str], Step] = {}
+    for step in steps:
+        first.setdefault((step.path, step.role), step)
+    return [
+        step._replace(
+            before=step.after if step.role == "diversion" else content_of(step.path), after=step.before
+        )
+        for step in reversed(first.values())
+    ]

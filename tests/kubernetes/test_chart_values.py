@@ -1,0 +1,144 @@
+"""What the Helm chart renders for its values, and the Kustomize files that are made from it. No cluster runs."""
+
+import subprocess
+
+import pytest
+import yaml
+
+from gpu_runtime.config.parse import parse_config
+from gpu_runtime.kubernetes.device_plugin.config import load_config
+from gpu_runtime.node_installer.departure import is_leaving
+from tests.harness import REPOSITORY
+from tests.harness.chart import INSTALLER, NAMESPACE, render, template
+from tests.harness.control_plane import PROGRAMS
+from tests.harness.worker import need_programs
+
+POOL = "nvidia.com/gpu-runtime.pool"
+READY = {"kubernetes.io/os": "linux", "nvidia.com/gpu-runtime.detected": "true"}
+INSTALLED = READY | {"nvidia.com/gpu-runtime.installed": "1"}
+SLICING = {"sharing": {"timeSlicing": {"resources": [{"name": "nvidia.com/gpu", "replicas": 4}]}}}
+POOLS = {
+    "shared": {"match": ["ci", "1"], "config": SLICING},
+    "split": {"config": {"flags": {"migStrategy": "mixed"}}},
+    "cdi": {"env": {"DEVICE_LIST_STRATEGY": "cdi-cri"}},
+    "claims": {"service": "dra"},
+    "bare": {"service": "none"},
+}
+
+
+@pytest.fixture(scope="module")
+def objects():
+    on = {"enabled": True, "labels": {"release": "prometheus"}}
+    return render({"pools": POOLS, "podMonitor": on, "alerts": on, "pluginConfigs": {"four": SLICING}})
+
+
+def pod_spec(daemon_set):
+    return daemon_set["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (READY | {"nvidia.com/gpu-runtime.detected": "false"}, set()),
+        (READY | {"kubernetes.io/os": "windows"}, set()),
+        (READY, {INSTALLER}),
+        (INSTALLED, {INSTALLER, "gpu-device-plugin"}),
+        (INSTALLED | {POOL: "unknown"}, {INSTALLER, "gpu-device-plugin"}),
+        (INSTALLED | {POOL: "1"}, {INSTALLER, "gpu-device-plugin-shared"}),
+        (INSTALLED | {POOL: "claims"}, {INSTALLER, "gpu-dra-driver-claims"}),
+        (INSTALLED | {POOL: "bare"}, {INSTALLER}),
+        (INSTALLED | {"nvidia.com/gpu-runtime.deploy": "paused"}, {INSTALLER}),
+        (INSTALLED | {"nvidia.com/gpu.deploy.device-plugin": "paused-for-mig-change"}, {INSTALLER}),
+        (INSTALLED | {"nvidia.com/gpu.deploy.device-plugin": "false"}, {INSTALLER, "gpu-device-plugin"}),
+        (INSTALLED | {"nvidia.com/gpu-runtime.deploy": "false"}, set()),
+    ],
+)
+def test_a_nodes_labels_choose_what_runs_there(objects, labels, expected):
+    node = {"metadata": {"labels": labels}}
+    daemon_sets = {name: each for (kind, name), each in objects.items() if kind == "DaemonSet"}
+    assert {name for name, each in daemon_sets.items() if not is_leaving(each, node)} == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "has_sys_admin", "writes_specs"),
+    [
+        ("gpu-device-plugin", False, False),
+        ("gpu-device-plugin-split", True, False),
+        ("gpu-device-plugin-cdi", False, True),
+        ("gpu-dra-driver-claims", True, True),
+    ],
+)
+def test_a_service_gets_only_what_its_settings_need(objects, name, has_sys_admin, writes_specs):
+    spec = pod_spec(objects["DaemonSet", name])
+    (container,) = spec["containers"]
+    volumes = {volume["name"]: volume for volume in spec["volumes"]}
+    assert ("add" in container["securityContext"]["capabilities"]) == has_sys_admin
+    assert ("specs" in volumes) == writes_specs
+    assert {mount["name"] for mount in container["volumeMounts"]} == volumes.keys()
+    assert all(
+        ("ConfigMap", each["configMap"]["name"]) in objects
+        for each in volumes.values()
+        if "configMap" in each
+    )
+
+
+def test_the_programs_accept_the_files_that_it_renders(objects, tmp_path):
+    installer = objects["DaemonSet", INSTALLER]["spec"]["template"]["metadata"]["annotations"]
+    values = parse_config("config.yaml", installer["gpu-runtime/config"].encode()).values
+    assert values["kubernetes.allocation-policy"] == "enforce"
+    assert list(values["kubernetes.exempt-namespaces"]) == [NAMESPACE]
+
+    files = objects["ConfigMap", "gpu-device-plugin-shared"]["data"]
+    assert files.keys() == {"plugin.yaml", "four"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+        warnings = []
+        (share,) = load_config({"config_file": str(tmp_path / name)}, warnings).shares
+        assert (share.replicas, warnings) == (4, [])
+
+
+def test_monitoring_is_optional_and_takes_the_operators_labels(objects):
+    for kind in "PodMonitor", "PrometheusRule":
+        assert objects[kind, "gpu-runtime"]["metadata"]["labels"]["release"] == "prometheus"
+        assert (kind, "gpu-runtime") not in render({})
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"instaler": {}}, "instaler"),
+        ({"image": {"tag": 0.2}}, "/image/tag"),
+        ({"runtime": {"kubernetes": {"allocation-policy": "enforced"}}}, "allocation-policy"),
+        ({"installer": {"installDir": "/"}}, "installDir"),
+        ({"pools": {"A_b": {}}}, "A_b"),
+        ({"pools": {"a": {"config": {"timeSlicing": {}}}}}, "timeSlicing"),
+        ({"pools": {"a": {"match": ["x"]}, "b": {"match": ["x"]}}}, "a and b both match"),
+        ({"pools": {"default": {"match": ["x"]}}}, "takes no `match`"),
+        ({"pools": {"a": {"service": "dra", "config": SLICING}}}, "that pool's service is dra"),
+    ],
+)
+def test_wrong_values_are_refused_by_name(values, words):
+    result = template(values)
+    assert result.returncode != 0
+    assert words in result.stderr
+
+
+def test_the_kustomize_files_are_current():
+    template({})  # which skips without Helm
+    result = subprocess.run(
+        [REPOSITORY / "scripts/generate-kustomize", "--check"], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("directory", ["base", "mig", "cdi", "dra"])
+def test_an_overlay_has_one_image_and_only_its_runtime_class_lacks_the_label_for_removal(directory):
+    need_programs()
+    command = [PROGRAMS / "bin/kubectl", "kustomize", REPOSITORY / "packaging/kubernetes" / directory]
+    documents = list(yaml.safe_load_all(subprocess.run(command, capture_output=True, check=True).stdout))
+    unlabelled = [
+        each for each in documents if "app.kubernetes.io/part-of" not in each["metadata"].get("labels", ())
+    ]
+    images = {pod_spec(each)["containers"][0]["image"] for each in documents if each["kind"] == "DaemonSet"}
+    assert [each["kind"] for each in unlabelled] == ["RuntimeClass"]
+    assert [image.partition(":")[0] for image in images] == ["localhost/gpu-device-plugin"]
