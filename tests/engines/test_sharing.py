@@ -15,6 +15,7 @@ from typing import NamedTuple
 import pytest
 
 from gpu_runtime.node.holds import ROOTS_DIR, USERS_DIR
+from gpu_runtime.simulator import build_node
 from tests.harness import PATIENCE_SECONDS, REPOSITORY
 from tests.harness.archives import CUDA_IMAGE
 from tests.harness.engine_requests import LAUNCHER
@@ -65,6 +66,15 @@ class Server(NamedTuple):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return engine.popen(*common, *asking, *options, CUDA_IMAGE, "sh", "-c", command, text=True, **pipes)
 
+    def use_node(self, node):
+        """Swaps the hardware, and sets the new node up for rootless users."""
+        self.machine.use_node(node)
+        self.machine.write(
+            "/etc/fstab", read_block("sharing.md", "fstab").replace(" /run", f" {node.root}/run")
+        )
+        self.machine.output("mount", "-a")
+        self.machine.copy_device_nodes()
+
     def all_are_free(self):
         env = "--env=NVIDIA_VISIBLE_DEVICES=any:8"
         return self.machine.run(CTL, "explain", env).returncode == 0
@@ -72,17 +82,12 @@ class Server(NamedTuple):
 
 @pytest.fixture(scope="module")
 def _server(in_sandbox, session_dir, archive):
-    from gpu_runtime.simulator import build_node
-
     directory = session_dir / "shared-server"
     (directory / "machine").mkdir(parents=True)
     node = build_node(directory / "node", "dgx-a100")
     machine = Machine(directory / "machine", "v2")
     try:
         machine.use_node(node)
-        machine.copy_device_nodes()
-        machine.write("/etc/fstab", read_block("sharing.md", "fstab").replace(" /run", f" {node.root}/run"))
-        machine.output("mount", "-a")
         machine.write(DOOMED, DOOMED_SCRIPT)
         machine.path(DOOMED).chmod(0o755)
         podman, docker = RootlessPodman(machine, "4.3"), Docker(machine, "26")
@@ -92,7 +97,9 @@ def _server(in_sandbox, session_dir, archive):
             engine.install("--set-as-default")
             engine.start()
             engine.load(archive)
-        yield Server(machine, docker, podman)
+        server = Server(machine, docker, podman)
+        server.use_node(node)
+        yield server
     finally:
         machine.close()
 
@@ -133,6 +140,30 @@ def test_twelve_at_once_get_eight_gpus_and_four_refusals_and_a_kill_frees_one(se
     clients[victim].wait(PATIENCE_SECONDS)
     other = server.podman if engines[victim] is server.docker else server.docker
     assert listed_uuids(other.run("--env=NVIDIA_VISIBLE_DEVICES=any")) == {gpus[victim]}
+
+
+def test_the_choice_goes_by_links_by_size_and_by_profile(server, session_dir):
+    def given(engine, devices, match=""):
+        variables = (f"--env=NVIDIA_VISIBLE_DEVICES={devices}", f"--env=GPU_RUNTIME_MATCH={match}")
+        return listed_uuids(engine.run(*variables))
+
+    docker, podman, dgx = server.docker, server.podman, server.machine.node
+    given(docker, "1,3,4,7")
+    # Of the free pairs, only this one has four NVLinks.
+    assert given(podman, "any:2") == {dgx.gpus[5].uuid, dgx.gpus[6].uuid}
+
+    mixed, split = (build_node(session_dir / f"shared-{name}", name) for name in ("mixed", "h100-mig"))
+    try:
+        server.use_node(mixed)
+        assert given(podman, "any") | given(docker, "any") == {mixed.gpus[0].uuid, mixed.gpus[2].uuid}
+        assert given(podman, "any", "memory>=40GiB") == {mixed.gpus[1].uuid}
+
+        server.use_node(split)
+        gpu = split.gpus[1]
+        instances = [given(engine, "any", "profile=1g.10gb") - {gpu.uuid} for engine in (docker, podman)]
+        assert sorted(map(list, instances)) == sorted([mig.uuid] for mig in gpu.mig_devices[2:])
+    finally:
+        server.use_node(dgx)
 
 
 def test_compose_with_three_replicas_gets_three_gpus(server):
