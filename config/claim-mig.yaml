@@ -1,4 +1,4 @@
-# Four MIG devices of one GPU, one for each container. They must exist already: the driver makes none.
+# Four MIG devices of one GPU, one for each container. They must exist already, unless the driver has --dynamic-mig.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

@@ -50,7 +50,7 @@ class Cluster(ControlPlane, Worker):
     def __init__(self, machine, image):
         self.plugin = None
         machine.output("busybox", "ip", "address", "add", f"{_ADDRESS}/32", "dev", "lo")
-        ControlPlane.__init__(self, machine, _ADDRESS)
+        ControlPlane.__init__(self, machine, _ADDRESS, ["DRAPartitionableDevices"])
         Worker.__init__(self, self, machine, "gpu-node", _ADDRESS, "198.51.100.0/24")
         self.containerd.install("--set-as-default", "--enable-cdi")
         self.containerd.start()

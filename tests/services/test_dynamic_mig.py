@@ -1,8 +1,11 @@
 """The DRA driver makes MIG devices for claims, and destroys them afterwards."""
 
+import itertools
 import os
 import random
+import signal
 
+import grpc
 import pytest
 
 from tests.harness.waiting import wait_for
@@ -99,12 +102,96 @@ def test_a_fault_of_an_instance_withdraws_it_and_all_that_would_overlap_it(node,
 
 @pytest.mark.exhaustive
 @pytest.mark.node("h100-mig")
+def test_a_hopper_is_whole_or_split_as_claims_ask(node, site):
+    site.api.minor_version = 35
+    site.start(*DYNAMIC, "--include=0", "--include=1")
+    wait_for(lambda: len(site.api.specs()) == 3)  # GPU 1's devices, and GPU 0's apart from its counters
+    name = f"gpu-{node.gpus[0].minor}"
+    assert sum(each.startswith(name) for each in site.api.devices()) == 26
+    whole, part = site.api.allocate(name), site.api.allocate(f"{name}-mig-1g10gb-19-6")
+
+    assert site.refusal(whole) == ""
+    assert "still prepared for the claim" in site.refusal(part) and not node.gpus[0].mig_enabled
+    assert site.unprepare(whole) == [""]
+    assert site.refusal(part) == "" and instances(node) == [("1g.10gb", 6)]
+    assert "still in MIG mode" in site.refusal(whole)
+    assert site.unprepare(part) == [""] and not node.gpus[0].mig_enabled
+    assert site.refusal(whole) == ""
+
+    node.inject_xid(0, 79)
+    wait_for(lambda: not any(each.startswith(name) for each in site.api.devices()))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.node("h100-mig")
 def test_where_the_server_drops_counters_only_what_exists_is_ever_offered(node, site):
     site.api.has_counters = False
     driver = site.start(*DYNAMIC)
     assert site.api.uuids() == {device.uuid for gpu in node.gpus for device in gpu.mig_devices or [gpu]}
     assert site.api.writes == 1
     wait_for(lambda: driver.said("DRAPartitionableDevices"))
+
+
+# Kills the driver just before its Nth change: of a record, of a spec, or through NVML. The file holds N.
+TRAP = """
+import os, pathlib, sys
+from gpu_runtime.node.mig.control import MigControl
+trap = pathlib.Path({!r})
+
+def count():
+    if trap.exists():
+        if not (left := int(trap.read_text())):
+            os.kill(os.getpid(), 9)
+        trap.write_text(str(left - 1))
+
+def on_file(event, arguments):
+    path = str(arguments[event == "os.rename"]) if event in ("os.rename", "os.remove") else ""
+    if any(words in path for words in ("/partitions/", "/claims/", "-claim_")):
+        count()
+
+def one_by_one(self, gpu, steps, take=MigControl.take_steps):
+    for step in steps:
+        count()
+        take(self, gpu, [step])
+
+sys.addaudithook(on_file)
+MigControl.take_steps = one_by_one
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("afterwards", ["nothing", "retry", "lookalike"])
+def test_a_kill_at_any_step_leaks_nothing_and_destroys_nothing_of_an_administrators(node, site, afterwards):
+    """After the kill, the kubelet forgets the claim, or retries, or an administrator takes the free placement."""
+    trap = site.root / "trap"
+    prelude, stride = TRAP.format(str(trap)), 1 if "GPU_RUNTIME_TEST_STARTS" in os.environ else 3
+    node.set_mig(0, ["1g.5gb"])
+    driver, kills = site.start(*DYNAMIC, prelude=prelude), 0
+    for step in itertools.count(len(afterwards) % stride, stride):
+        claim, theirs = site.api.allocate("gpu-0-mig-3g20gb-9-4"), node.gpus[0].mig_devices
+        trap.write_text(str(step))
+        try:
+            assert site.refusal(claim) == "" and site.unprepare(claim) == [""]
+            break
+        except grpc.RpcError:
+            assert driver.process.wait(30) == -signal.SIGKILL
+        kills += 1
+        trap.unlink()
+        if is_taken := afterwards == "lookalike" and len(instances(node)) == 1:
+            node.set_mig(0, ["1g.5gb", "3g.20gb"])
+            theirs = node.gpus[0].mig_devices
+        driver = site.start(*DYNAMIC, prelude=prelude)
+        if afterwards == "retry":
+            assert site.refusal(claim) == ""
+            assert minors_of(site, claim) == node.gpus[0].mig_devices[1].cap_minors
+        if afterwards != "nothing" or site.leftovers():
+            assert site.unprepare(claim) == [""]
+        wait_for(lambda: not list(site.state.parent.glob("partitions/*.json")))
+        assert (node.gpus[0].mig_devices, len(instances(node))) == (theirs, len(theirs)), step
+        if is_taken:
+            node.set_mig(0, ["1g.5gb"])
+    print(f"killed at {kills} steps")
+    assert kills >= 12 // stride
 
 
 @pytest.mark.exhaustive

@@ -45,6 +45,8 @@ class ServiceConfig:
     kubeconfig: str = ""
     node_labels: bool = True
     labels_file: str = ""
+    mig_manager: bool = False
+    mig_config_file: str = ""
     listen: tuple[str, int] | None = None
     health_quiet_period: float = 60
     health_poll_interval: float = 1
@@ -54,6 +56,11 @@ class ServiceConfig:
     host_mount: str = ""
     runtime_path: str = ""
     check_runtime: bool = True
+
+    @property
+    def makes_mig_devices(self) -> bool:
+        """Whether the service makes MIG devices on demand, so that a layout may set only the modes."""
+        return False
 
     @property
     def roots(self) -> Roots:
@@ -112,6 +119,10 @@ COMMON_OPTIONS = (
            "Keep labels that describe the GPUs on the Node, if its name is known. Default: true."),
     Option("labels_file", "--labels-file", "LABELS_FILE", "", path,
            "Keep those labels in this feature file of Node Feature Discovery."),
+    Option("mig_manager", "--mig-manager", "MIG_MANAGER", "", boolean,
+           "Give the GPUs the MIG layout that the Node's label nvidia.com/mig.config names. Default: false."),
+    Option("mig_config_file", "--mig-config-file", "MIG_CONFIG_FILE", "", path,
+           "Layouts for that label, in mig-parted's format. Default: only the stock ones, such as all-1g.10gb."),
     Option("listen", "--listen", "", "", address, "HOST:PORT for /metrics, /readyz and /healthz. Default: off."),
     Option("health_quiet_period", "--health-quiet-period", "", "", seconds,
            "Seconds after a transient fault until the device is probed again. Default: 60."),

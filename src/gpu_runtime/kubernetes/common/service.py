@@ -12,7 +12,7 @@ Threads
 - With access to the API server, `own_node` has a thread that watches the Node and sets `wake`, and one that
   patches it. `events` has one that sends what any thread records.
 - `reporter` has one that turns changes into Events and the Node's condition, and `audit` one that reads the
-  runtime's log.
+  runtime's log. With --mig-manager, one more applies the Node's MIG layout.
 - A service may add its own to `threads`, as both do for their node's labels. If one of `threads` ends,
   so does the process.
 
@@ -55,6 +55,7 @@ from gpu_runtime.node.health.faults import Fault, FaultStore
 from gpu_runtime.node.health.monitor import VERSION_MISMATCH, Monitor, Targets
 from gpu_runtime.node.health.policy import read_policy
 from gpu_runtime.node.health_store import drain_of
+from gpu_runtime.node.mig.locks import ModeChanges, mode_changes
 from gpu_runtime.node.model import Accelerator, Gpu
 from gpu_runtime.node.nvml.client import nvml_libraries
 from gpu_runtime.service import process, roots
@@ -126,6 +127,8 @@ class Service(Collector):
         )
         self.audit = Audit(self.events, mount, self._runtime_log)
         self.threads += [self.reporter.thread, self.audit.thread]
+        self.threads += self._mig_manager_threads(config, settings)
+        self._faults_settings, self._mode_changes = settings, ModeChanges()
         self.notices, self._host_notices = process.Notices(), process.Notices()
         self._offered, self._drains = Targets(), self.faults.drains
         self._listen, self._hung_up = config.listen, False
@@ -142,6 +145,18 @@ class Service(Collector):
             message = f"{refusal} Until then, the Node's labels are neither read nor written."
             structlog.get_logger().warning("warning", message=message)
             return None
+
+    def _mig_manager_threads(self, config: ServiceConfig, settings: Settings) -> list[threading.Thread]:
+        if not config.mig_manager:
+            return []
+        if not self.own_node:
+            cure = "Give it --node-name, and credentials for the API server."
+            raise Refusal("--mig-manager needs the Node's labels", cure=cure, code="command.no-node-name")
+        from gpu_runtime.kubernetes.common.mig_manager import MigManager
+
+        return [
+            MigManager(config, settings.kubelet_root_dir, self.own_node, self.watcher, self.events).thread
+        ]
 
     def _own_condition(self) -> NodeCondition | None:
         if not (self.own_node and self.condition):
@@ -220,6 +235,7 @@ class Service(Collector):
                     self.watcher.refresh()
                     self.reload()
                 self._follow_host_faults()
+                self._follow_mig_modes()
                 observation = self._check_node(self.watcher.observation)
                 self.reconcile(observation)
                 self._report(observation)
@@ -310,9 +326,16 @@ class Service(Collector):
         self._watch_undrained()
 
     def _watch_undrained(self) -> None:
-        """Lets go of the drained GPUs, which cannot be reset while the monitor has them open."""
+        """Lets go of the drained GPUs, which cannot be reset while the monitor has them open.
+
+        Nor can a GPU change its MIG mode until then.
+        """
         self._drains = self.faults.drains
-        gpus = tuple(gpu for gpu in self._offered.gpus if not drain_of(gpu, self._drains))
+        gpus = tuple(
+            gpu
+            for gpu in self._offered.gpus
+            if not drain_of(gpu, self._drains) and gpu.uuid not in self._mode_changes.underway
+        )
         self.monitor.watch(
             self._offered._replace(gpus=gpus), _SUBSCRIBE_SECONDS if self._offered.libraries else 0
         )
@@ -323,6 +346,13 @@ class Service(Collector):
             if self._drains.keys() - self.faults.drains.keys():
                 self.watcher.refresh()  # it may have been reset, or given other MIG devices
             self._watch_undrained()
+
+    def _follow_mig_modes(self) -> None:
+        before, self._mode_changes = self._mode_changes, mode_changes(self._faults_settings)
+        if self._mode_changes.underway != before.underway:
+            self._watch_undrained()
+        if self._mode_changes != before and self._mode_changes.underway <= before.underway:
+            self.watcher.refresh()
 
     def collect(self) -> Iterator[Metric]:
         """Reads the metrics from the service's state, at each scrape. A subclass adds its own."""

@@ -35,6 +35,10 @@ class Config(ServiceConfig):
             raise Refusal("the node's name is not known", cure=cure, code="command.no-node-name")
 
     @property
+    def makes_mig_devices(self) -> bool:
+        return self.dynamic_mig
+
+    @property
     def watch_options(self) -> WatchOptions:
         return WatchOptions(self.roots, device_nodes=True, links=False)
 

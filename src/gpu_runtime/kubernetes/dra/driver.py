@@ -54,6 +54,7 @@ class DraDriver(Service):
     def __init__(self, config: Config) -> None:
         settings = load_settings(find_config())
         root = config.kubelet_root_dir or settings.kubelet_root_dir
+        settings = settings._replace(kubelet_root_dir=root)
         self._config = config = dataclasses.replace(config, kubelet_root_dir=root)
         cluster = Cluster(config.kubeconfig, config.node_name, GPU_DRA.driver)
         lock_directory(GPU_DRA.directory(root), self.name)
