@@ -192,4 +192,5 @@ class Publisher:
 
 
 def _count_tainted(specs: list[Object]) -> int:
-    return sum("taints" in device for spec in specs for device in spec.get("devices", ()))
+    # The API server gives null for the devices of an empty slice.
+    return sum("taints" in device for spec in specs for device in spec.get("devices") or ())
