@@ -125,14 +125,16 @@ class ControlPlane:
         """The stdout of a kubectl command that has to succeed."""
         return self.machine.output(PROGRAMS / "bin/kubectl", *arguments)
 
-    def api(self, method, path, body=None):
+    def api(self, method, path, body=None, headers=None):
         """The API server's answer to a request that has to succeed."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         connection = http.client.HTTPConnection("localhost")
         with socket.socket(socket.AF_UNIX) as connection.sock:
             connection.sock.settimeout(PATIENCE_SECONDS)
             connection.sock.connect(str(self._api_socket))
-            connection.request(method, path, body and json.dumps(body), {"Content-Type": kind})
+            connection.request(
+                method, path, body and json.dumps(body), {"Content-Type": kind} | (headers or {})
+            )
             with connection.getresponse() as response:
                 text = response.read().decode()
         assert response.status < 300, f"{method} {path}: {text}"

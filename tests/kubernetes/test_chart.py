@@ -1,10 +1,10 @@
 """The Helm chart on bare nodes, from `helm install` to `helm uninstall`.
 
 A cluster of three nodes is slow to start, so the tests share one release, and two GPU pods that must outlast all
-that is done to it. Each test leaves the release as it found it, but for the last.
+that is done to it. They run in order, and the last uninstalls it.
 """
 
-import json
+import contextlib
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +33,7 @@ PRODUCTS = {"whole": "NVIDIA-A100-SXM4-80GB", "sliced": "NVIDIA-GeForce-RTX-3050
 ENGINE_FILE = "/etc/containerd/config.toml"
 INSTALL_DIR = "/opt/gpu-runtime-node"
 DEPLOY, INSTALLED = "nvidia.com/gpu-runtime.deploy", "nvidia.com/gpu-runtime.installed"
+DETECTED = "nvidia.com/gpu-runtime.detected"
 OWN_CONFIG = "# The node's own, from before the chart.\nnvml-timeout: 30\n"
 
 
@@ -132,12 +133,13 @@ def _conditions(kind):
     ],
 )
 def test_the_plugins_account_may_change_only_what_is_its_own(site, plugins_token, node, patch, refusal):
-    result = site.fleet.call(
-        f"--token={plugins_token}",
-        *("patch", "node", node, "--dry-run=server", f"--patch={json.dumps(patch)}"),
-        *(["--subresource=status"] if "status" in patch else []),
-    )
-    assert (result.returncode != 0, refusal in result.stderr) == (bool(refusal), True), result.stderr
+    path = f"/api/v1/nodes/{node}{'/status' if 'status' in patch else ''}?dryRun=All"
+    headers = {
+        "Authorization": f"Bearer {plugins_token}",
+        "Content-Type": "application/strategic-merge-patch+json",
+    }
+    with pytest.raises(AssertionError, match=refusal) if refusal else contextlib.nullcontext():
+        site.fleet.api("PATCH", path, patch, headers)
 
 
 def _other_plugin():
@@ -224,29 +226,45 @@ def test_a_new_installer_pod_changes_nothing(site):
     assert (launcher.stat().st_ino, launcher.stat().st_ctime_ns) == (before.st_ino, before.st_ctime_ns)
 
 
-def test_an_upgrade_after_which_no_container_starts_is_undone_and_goes_no_further(site):
+def test_values_with_which_no_container_starts_harm_no_node_and_are_rolled_back(site):
+    fleet, fresh = site.fleet, site.fleet.workers["cpu"]
     files, starts = site.engine_files(), site.engine_starts()
-    configs = {name: site.fleet.workers[name].machine.path(CONFIG) for name in site.tenants}
-    texts = {name: path.read_text() for name, path in configs.items()}
+    bystander = fleet.create_pod(nodeName="cpu")
 
-    site.release.upgrade(
-        VALUES | {"runtime": {"runtimes": ["/bin/false"]}, "installer": {"setAsDefault": False}}
-    )
-    ((node, message),) = wait_for(lambda: site.events("GPURuntimeInstallFailed"), site.release.describe)
+    def failures():
+        return dict(site.events("GPURuntimeInstallFailed"))
 
-    assert "undone, because containerd starts no container under the runtime nvidia" in message
+    # An installed node sees that it would lose its containers, and holds the other back.
+    site.release.upgrade(VALUES | {"runtime": {"runtimes": ["/bin/false"]}})
+    running(bystander)
+    # A new node finds out only by trying.
+    fresh.label({DETECTED: "true"})
+    wait_for(lambda: len(failures()) == 2, site.release.describe)
+
+    (installed,) = failures().keys() - {"cpu"}
+    assert "and lose its containers" in failures()[installed]
+    assert "undone, because containerd starts no container under its default runtime" in failures()["cpu"]
     assert site.engine_files() == files
-    assert {name: path.read_text() for name, path in configs.items()} == texts
-    site.assert_tenants_run()
+    assert not fresh.machine.path(CONFIG).exists()
+    assert bystander.run("true").status == 0
 
+    fresh.label({DETECTED: "false"})
     site.release.helm("rollback")
     site.release.wait_for_rollout(INSTALLER)
 
-    # One restart for the change and one to undo it, on the first node alone.
-    assert site.engine_starts() == starts | {node: starts[node] + 2}
-    (pod,) = running(site.fleet.create_pod({GPU: 1}, nodeName=node))
-    assert len(held_gpus(pod, site.fleet.workers[node].node)) == 1
-    pod.delete()
+    assert site.engine_starts() == starts | {"cpu": starts["cpu"] + 2}
+    site.assert_tenants_run()
+
+
+def test_an_upgrade_that_restarts_the_engines_leaves_their_pods_running(site):
+    starts = site.engine_starts()
+
+    site.release.upgrade(VALUES | {"installer": {"setAsDefault": False, "maxUnavailable": 2}})
+    site.release.wait_for_rollout(INSTALLER)
+
+    assert site.engine_starts() == {name: count + (name in site.tenants) for name, count in starts.items()}
+    assert b"default_runtime_name" not in site.engine_files()["whole"]
+    site.assert_tenants_run()
 
 
 def test_a_label_and_then_helm_uninstall_give_the_nodes_back_with_their_pods_running(site):

@@ -14,12 +14,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.node }} offers no GPU. See `kubectl describe node`."
-      - alert: GpuPluginConfigRefused
-        expr: gpu_device_plugin_config_valid == 0
+      - alert: GpuConfigRefused
+        expr: gpu_device_plugin_config_valid == 0 or gpu_dra_driver_config_valid == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The plugin on {{ $labels.node }} has refused its file, and runs on earlier settings."
+          summary: "A configuration on {{ $labels.node }} is not valid. See `kubectl describe node`."
+      - alert: GpuConfigWaiting
+        expr: gpu_device_plugin_config_waiting == 1
+        for: 6h
+        labels: {severity: info}
+        annotations:
+          summary: "A change to the plugin's configuration on {{ $labels.node }} waits for GPUs that are in use."
       - alert: GpuRuntimeNotInstalled
         expr: gpu_node_installer_ready == 0
         for: 10m

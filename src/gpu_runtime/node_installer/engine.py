@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 import tempfile
@@ -19,6 +20,7 @@ from gpu_runtime.diagnostics.doctor.running_engines import RunningEngine, contai
 from gpu_runtime.install.engines import ENGINES, distributions
 from gpu_runtime.install.engines.document import merged_data
 from gpu_runtime.install.packages import run_tool
+from gpu_runtime.linux import files
 from gpu_runtime.linux.processes import Process, list_processes
 from gpu_runtime.rpc import client, cri_pb2
 
@@ -84,6 +86,13 @@ class NodeEngine(NamedTuple):
             time.sleep(_PAUSE_SECONDS)
         runtime = f"the runtime {handler}" if handler else "its default runtime"
         return f"{self.title} starts no container under {runtime}: {failures[0]}"
+
+    def programs_in_use(self) -> set[str]:
+        """Gives the runtimes that containerd's pods were created with. `install` itself looks after CRI-O's."""
+        shims = (each for each in list_processes() if each.name == "containerd-shim" and not each.is_nested())
+        # A shim runs in its first bundle, where WriteOptions of containerd's runc/container.go leaves this file.
+        texts = (files.read_text(f"{shim.directory}/cwd/options.json") or "" for shim in shims)
+        return {program for text in texts for program in re.findall(r'"binary_name":\s*"([^"]+)"', text)}
 
     def _is_run_by(self, process: Process) -> bool:
         return not process.is_nested() and (process.name, process.arguments()) == (

@@ -20,9 +20,12 @@ from gpu_runtime.install.changeset import Changeset
 from gpu_runtime.install.engines import ENGINES
 from gpu_runtime.install.engines.engine import Registration, Runtime
 from gpu_runtime.install.launchers import WRAPPER, is_wrapper, read_header
+from gpu_runtime.install.low_level import kind_of, runtime_behind
 from gpu_runtime.install.record import load_record
 from gpu_runtime.install.remove import plan_uninstall
 from gpu_runtime.install.transaction import Step, carry_out, content_of
+from gpu_runtime.kubernetes.common.options import ServiceConfig
+from gpu_runtime.kubernetes.device_plugin import last_config
 from gpu_runtime.linux import files
 from gpu_runtime.node_installer import carried, host_files
 from gpu_runtime.node_installer.config import Config
@@ -62,7 +65,9 @@ class Installation:
     def install(self) -> Settings:
         """Brings the host into line with the order. If it is so already, the engine is not even spoken to."""
         settings = self._checked_settings()
-        python_in_use = self._python_in_use()
+        if others := self._other_launchers():
+            raise _installed_already(others[0])
+        python_in_use = _python_of(self._wrapper)
         carried.remove_copies(self._install_dir, keep=(self._order.copy, python_in_use))
         if cause := files.read_text(self._failure_note()):
             raise self._undone(cause)
@@ -72,18 +77,26 @@ class Installation:
                 cure="Mend the engine, or name its socket in installer.engineSocket.",
                 code="install.engine-broken",
             )
+        self._check_keeps_containers(settings)
         had_worked = python_in_use and not os.path.exists(_UNTRIED)
+        was_loaded = not os.path.exists(_UNLOADED)
+        loaded = ["", *({self._config.name} & self._runtimes().keys() if was_loaded else ())]
         try:
             self._add(settings)
         except Refusal:
             if self._done:
                 self._undo()
             raise
-        if problem := self._try(dict.fromkeys(("", self._config.name))):
+        # As it starts, containerd ends each container whose runtime does not answer. So the launchers that it
+        # calls already are tried before that.
+        early = self._why_no_pod_starts(loaded) if python_in_use and os.path.exists(_UNLOADED) else ""
+        if problem := early or self._try(["", self._config.name]):
             if had_worked:
                 self._undo()
             else:
                 self._remove()  # which leaves stand-ins, for the containers that were created meanwhile
+            if early and had_worked and was_loaded:
+                files.discard(_UNLOADED)
             if still := self._try([""]):
                 problem += f". With the change undone, {still}"
             self._note(self._failure_note(), problem)
@@ -92,10 +105,11 @@ class Installation:
 
     def uninstall(self) -> None:
         """Takes all of it away but the stand-ins that running containers need, unless no container starts then."""
-        try:
-            self._python_in_use()
-        except Refusal:
-            return  # It is another installation, and was never ours.
+        if others := self._other_launchers():
+            # One that needs a Python of ours was installed with another binDir, and must not lose that.
+            if any(files.is_within(_python_of(launcher), self._install_dir) for launcher in others):
+                raise _installed_already(others[0])
+            return
         changeset = self._remove()
         if problem := self._try([""]):
             self._undo()
@@ -110,6 +124,8 @@ class Installation:
                 cleanup.run()
             except OSError as error:
                 self._log.warning("warning", message=f"could not {cleanup.action} {cleanup.path}: {error}")
+        # A later installation would otherwise take the plugin's settings of today for those in force.
+        files.discard(last_config.path_in(ServiceConfig.plugin_dir))
         shutil.rmtree(NOTES, ignore_errors=True)
 
     def _checked_settings(self) -> Settings:
@@ -119,20 +135,27 @@ class Installation:
             cure = "Correct `runtime` in the chart's values. The node is as it was."
             raise Refusal(refusal.cause, cure=cure, code=refusal.code) from refusal
 
-    def _python_in_use(self) -> str:
-        """Gives the launcher's Python, or "" if nothing is installed. Refuses if the installation is another's."""
-        header = read_header(files.read_text(self._wrapper) or "")
+    def _check_keeps_containers(self, settings: Settings) -> None:
+        """Refuses to point a launcher at another low-level runtime while it has containers."""
+        current = settings_or_defaults(find_config())
+        for launcher in filter(is_wrapper, self._engine.programs_in_use()):
+            before, after = (kind_of(runtime_behind(launcher, each)) for each in (current, settings))
+            if before != after and os.path.dirname(launcher) == self._config.bin_dir:
+                raise Refusal(
+                    f"{launcher} would run {after or 'no runtime'} in place of {before}, and lose its containers",
+                    cure="Leave `runtime.runtimes` as it was. Or give the node nvidia.com/gpu-runtime.deploy=false, "
+                    "drain and reboot it, and remove that label. Nothing was changed.",
+                    code="install.not-drained",
+                )
+
+    def _other_launchers(self) -> list[str]:
+        """Lists the launchers of an installation that is not this order's."""
         programs = [runtime.program for runtime in self._runtimes().values() if is_wrapper(runtime.program)]
         others = [path for path in programs if os.path.dirname(path) != self._config.bin_dir]
-        if header and not files.is_within(header.python, self._install_dir):
-            others.append(self._wrapper)
-        if others:
-            raise Refusal(
-                f"this node has gpu-runtime already, as {others[0]}, from a package or from other directories",
-                cure="Uninstall that first, or keep it and set installer.enabled=false.",
-                code="install.other-installation",
-            )
-        return header.python if header else ""
+        python = _python_of(self._wrapper)
+        return (
+            [*others, self._wrapper] if python and not files.is_within(python, self._install_dir) else others
+        )
 
     def _runtimes(self) -> dict[str, Runtime]:
         return ENGINES[self._engine.kind].read(self._engine.config).runtimes
@@ -176,7 +199,7 @@ class Installation:
 
     def _undo(self) -> None:
         steps, self._done = self._done, []
-        self._carry_out(Changeset(reversal(steps)))
+        self._carry_out(Changeset(_reversal(steps)))
 
     def _carry_out(self, changeset: Changeset) -> None:
         if not changeset.steps:
@@ -204,10 +227,13 @@ class Installation:
                 return problem
             files.discard(_UNLOADED)
         if os.path.exists(_UNTRIED):
-            if problem := next(filter(None, map(self._engine.why_no_pod_starts, handlers)), ""):
+            if problem := self._why_no_pod_starts(handlers):
                 return problem
             files.discard(_UNTRIED)
         return ""
+
+    def _why_no_pod_starts(self, handlers: Iterable[str]) -> str:
+        return next(filter(None, map(self._engine.why_no_pod_starts, handlers)), "")
 
     def _failure_note(self) -> str:
         """Gives the note that keeps a failed order from restarting the engine again at each retry."""
@@ -225,7 +251,21 @@ class Installation:
         )
 
 
-def reversal(steps: Sequence[Step]) -> list[Step]:
+def _python_of(launcher: str) -> str:
+    """Gives the Python that a launcher runs, or "" if there is no launcher, or only a stand-in."""
+    header = read_header(files.read_text(launcher) or "")
+    return header.python if header else ""
+
+
+def _installed_already(launcher: str) -> Refusal:
+    return Refusal(
+        f"this node has gpu-runtime already, as {launcher}, from a package or from other directories",
+        cure="Uninstall that first, or keep it and set installer.enabled=false.",
+        code="install.other-installation",
+    )
+
+
+def _reversal(steps: Sequence[Step]) -> list[Step]:
     """Plans to give each path of steps that were taken what it had before the first of them."""
     first: dict[tuple[str, str], Step] = {}
     for step in steps:

@@ -29,7 +29,11 @@ class Host:
         self.file.write_bytes(ORIGINAL)
         self.loaded, self.poison, self.dies = ORIGINAL, None, False
         self.restarts = self.checks = 0
-        self._state = f"state-dir: {directory}/state\nruntimes: [/bin/true]\n"
+        self.in_use, self.runtime = set(), "/bin/true"
+        self._state = f"state-dir: {directory}/state\n"
+
+    def programs_in_use(self):
+        return self.in_use
 
     def restart(self, _how):
         if self.dies:
@@ -41,9 +45,9 @@ class Host:
         self.checks += 1
         return "it is poisoned" if self.poison and self.poison in self.loaded else ""
 
-    def order(self, text="", **options):
+    def order(self, text="", copy=sys.prefix, **options):
         config = replace(Config("node", "namespace", bin_dir=str(self.bin)), **options)
-        return Installation(Order(config, self._state + text, sys.prefix), self)
+        return Installation(Order(config, f"{self._state}runtimes: [{self.runtime}]\n{text}", copy), self)
 
     def refusal(self, text="", **options):
         with pytest.raises(Refusal) as raised:
@@ -57,9 +61,11 @@ def host(tmp_path, monkeypatch):
     for module in host_files, on_host:
         monkeypatch.setattr(module, "SYSTEM_CONFIG", str(host.runtime_config))
     monkeypatch.setattr(host_files, "SET_ASIDE", f"{host.runtime_config}.before-chart")
+    monkeypatch.setattr(on_host, "find_config", lambda: str(host.runtime_config))
     monkeypatch.setattr(on_host, "NOTES", str(tmp_path / "notes"))
     monkeypatch.setattr(on_host, "_UNTRIED", str(tmp_path / "notes/untried"))
     monkeypatch.setattr(on_host, "_UNLOADED", str(tmp_path / "notes/unloaded"))
+    monkeypatch.setattr(on_host.ServiceConfig, "plugin_dir", str(tmp_path / "device-plugins"))
     monkeypatch.setattr(on_host.leftovers, "free_driver", lambda *_: None)
     monkeypatch.setattr("gpu_runtime.install.engines.containerd.find_programs", lambda *_: [])
     return host
@@ -110,6 +116,24 @@ def test_an_upgrade_that_fails_goes_back_to_the_earlier_installation(host):
     assert host.loaded == before[0][0]
 
 
+def test_the_engine_is_not_restarted_while_the_launcher_of_its_containers_is_broken(host):
+    host.order().install()
+    host.why_no_pod_starts = lambda _: "broken" if "nvml-timeout" in host.runtime_config.read_text() else ""
+
+    assert host.refusal("nvml-timeout: 5\n", enable_cdi=True).code == "install.check-failed"
+    assert (host.restarts, host.file.read_bytes()) == (1, host.loaded)
+
+
+def test_the_low_level_runtime_changes_only_once_the_launcher_has_no_containers(host):
+    host.order().install()
+    host.in_use, host.runtime = {str(host.bin / "gpu-runtime")}, "/bin/echo"
+    assert host.refusal().code == "install.not-drained"
+
+    host.in_use = {"/usr/bin/runc"}
+    host.order().install()
+    assert "/bin/echo" in (host.bin / "gpu-runtime").read_text()
+
+
 @pytest.mark.parametrize("poison", [None, b"gpu-runtime"])
 def test_the_next_pod_finishes_for_one_that_was_killed_before_the_restart(host, poison):
     host.dies = True
@@ -141,9 +165,18 @@ def test_another_installation_is_neither_replaced_nor_removed(host, tmp_path):
     installed, elsewhere = host.file.read_bytes(), str(tmp_path / "elsewhere")
 
     assert host.refusal(bin_dir=elsewhere).code == "install.other-installation"
-    host.order(bin_dir=elsewhere).uninstall()
+    with pytest.raises(Refusal, match="has gpu-runtime already"):
+        host.order(bin_dir=elsewhere).uninstall()  # after which the pod would delete the Python that it runs
+    host.order(copy=str(tmp_path / "beside-a-package/copy")).uninstall()
 
     assert host.file.read_bytes() == installed
+
+
+def test_an_engines_file_that_cannot_be_read_fails_the_uninstall(host):
+    host.order().install()
+    host.file.write_text("[broken")
+    with pytest.raises(Refusal):
+        host.order().uninstall()
 
 
 def test_it_stays_installed_if_no_container_starts_without_it(host):
