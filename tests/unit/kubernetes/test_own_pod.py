@@ -4,7 +4,7 @@ import pytest
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.load import settings_with
-from gpu_runtime.service.own_pod import as_seen_from_pod
+from gpu_runtime.service import watcher
 
 
 @pytest.mark.parametrize(
@@ -22,5 +22,12 @@ def test_only_a_search_of_the_pods_own_files_is_reworded(monkeypatch, code, fiel
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     if in_pod:
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "192.0.2.1")
-    found = as_seen_from_pod(Refusal("cause", cure="Cure.", code=code), settings_with(fields))
-    assert found.code == ("node.pod-without-gpu" if is_reworded else code)
+
+    def load_node(*_, **__):
+        raise Refusal("cause", cure="Cure.", code=code)
+
+    monkeypatch.setattr(watcher, "load_node", load_node)
+    monkeypatch.setattr(watcher, "load_settings", lambda _: settings_with(fields))
+    looking = watcher.NodeWatcher(watcher.WatchOptions(), lambda: None)
+    looking.check()
+    assert looking.observation.refusal.code == ("node.pod-without-gpu" if is_reworded else code)
