@@ -108,7 +108,7 @@ requests:
   # warning is logged.
   #check-requirements: true
 
-# For a server whose users ask for free GPUs with NVIDIA_VISIBLE_DEVICES=any. Neither key applies to pods.
+# For a server whose users ask for free GPUs with NVIDIA_VISIBLE_DEVICES=any. The first two keys do not apply to pods.
 sharing:
   # What happens when a container names a GPU that another one holds: shared (it gets the GPU too) or exclusive
   # (it is refused).
@@ -117,6 +117,10 @@ sharing:
   # Read the indices 0 to N-1, which is how Docker passes on `--gpus N`, as any:N. `--gpus device=0` then means
   # any GPU as well. To have GPU 0 itself, give its UUID.
   #indices-as-counts: false
+
+  # Keep the names, images and owners of other users' containers and processes out of ps, list, refusals, holds and
+  # metrics. Root's ps and list, and the log, still have them.
+  #hide-names: false
 
 # What happens when a container asks for one of these: allow, ignore (it starts without, and a warning is
 # logged) or refuse.

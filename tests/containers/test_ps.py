@@ -6,6 +6,9 @@ import os
 import select
 import signal
 import subprocess
+import time
+from datetime import datetime
+from pathlib import Path
 
 import pytest
 
@@ -90,18 +93,26 @@ def test_every_way_in_is_seen(ps, run_container, launcher, runtime, node, workdi
 def test_a_row_has_the_documented_fields(ps, run_container, runtime, node):
     container, gpu = run_container(env=asking_for("1")), node.gpus[1]
 
-    assert ps("--json")["holders"] == [
+    holders = ps("--json")["holders"]
+
+    started = datetime.strptime(holders[0]["container"].pop("started"), "%Y-%m-%dT%H:%M:%S%z")
+    assert abs(started.timestamp() - time.time()) < PATIENCE_SECONDS
+    login = int(Path("/proc/self/loginuid").read_text()) % (2**32 - 1)  # that number stands for none
+    assert holders[0]["container"].pop("owner")["uid"] == login
+    assert holders == [
         {
-            "device": {"index": "1", "uuid": gpu.uuid, "state": "ok", "gpu_uuid": gpu.uuid}
+            "device": {"index": "1", "uuid": gpu.uuid, "state": "ok", "gpu_index": 1, "gpu_uuid": gpu.uuid}
             | {"bus_id": gpu.bus_id, "minor": gpu.minor, "mig": None, "fault": None, "drain": None},
             "container": {"engine": runtime.name, "id": container.id, "name": None}
-            | {"pid": container.state()["pid"], "confined": True},
+            | {"pid": container.state()["pid"], "confined": True, "image": None, "hidden": False},
             "kubernetes": None,
             "allocated": None,
             "exempt": False,
             "monitor": False,
             "shared": False,
             "shared_with": [],
+            "has_hold": None,
+            "memory_used_bytes": None,
         }
     ]
 

@@ -29,6 +29,7 @@ from tests.harness.waiting import wait_for
 
 STARTS = int(os.environ.get("GPU_RUNTIME_TEST_STARTS", "12"))
 AT_ONCE = 12
+STRANGER = 4242
 COMPOSE = REPOSITORY / ".tools/engines/compose/usr/bin/docker-compose"
 UUID = r"GPU-[0-9a-f-]{36}"
 
@@ -164,6 +165,44 @@ def test_the_choice_goes_by_links_by_size_and_by_profile(server, session_dir):
         assert sorted(map(list, instances)) == sorted([mig.uuid] for mig in gpu.mig_devices[2:])
     finally:
         server.use_node(dgx)
+
+
+def test_every_user_sees_who_has_which_gpu_until_names_are_hidden(server):
+    machine, docker, podman = server
+    engines = {"by-docker": docker, "by-podman": podman}
+    clients = [server.launch(engine, name, "any") for name, engine in engines.items()]
+    assert all(re.search(UUID, first_words(client)) for client in clients)
+
+    def seen_by(uid):
+        report = json.loads(machine.output(CTL, "ps", "--json", uid=uid))
+        containers = sorted((row["container"] for row in report["holders"]), key=lambda one: one["engine"])
+        free = sum(device["state"] == "free" for device in report["devices"] or ())
+        return [
+            (one["name"], one["image"], one["owner"] and one["owner"]["name"]) for one in containers
+        ], free
+
+    dockers, podmans, hidden = (
+        ("by-docker", CUDA_IMAGE, None),
+        ("by-podman", CUDA_IMAGE, "nobody"),
+        (None,) * 3,
+    )
+    record = machine.node.root / "run/gpu-runtime-node/record.json"
+    service = Daemon(machine, [CTL, "serve"], ready=["test", "-e", record])
+    try:
+        assert seen_by(STRANGER) == ([dockers, podmans], 6)
+
+        machine.write(CONFIG, machine.path(CONFIG).read_text() + "sharing: {hide-names: true}\n")
+        wait_for(lambda: seen_by(STRANGER) == ([hidden, hidden], 6))
+        assert seen_by(podman.uid) == ([hidden, podmans], 6)
+        assert seen_by(None) == ([dockers, podmans], 6)
+        assert "by-" not in first_words(server.launch(docker, "late", "any:8"))
+        refusal = first_words(server.launch(podman, "late", "any:8"))
+        assert "'by-podman' of nobody" in refusal and "by-docker" not in refusal
+
+        docker.output("kill", "by-docker")
+        assert seen_by(None) == ([podmans], 7)
+    finally:
+        service.stop()
 
 
 def test_compose_with_three_replicas_gets_three_gpus(server):

@@ -173,3 +173,7 @@ def test_the_unit_serves_metrics_when_it_is_told_to(machine, node, start):
     )
     assert metric(page, "gpu_runtime_device_holders") == 1
     assert metric(page, "gpu_runtime_holder_info", uuid=node.gpus[0].uuid, container_id=container.id) == 1
+
+    report = json.loads(machine.output("gpu-runtime-ctl", "ps", "--json", uid=4242))
+    assert [row["container"]["id"] for row in report["holders"]] == [container.id]
+    assert report["complete"] and report["devices"][0]["state"] == "held"

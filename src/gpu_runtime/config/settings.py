@@ -57,6 +57,7 @@ class Settings(NamedTuple):
 
     sharing_policy: Annotated[keys.SharingPolicy, "sharing.policy"] = "shared"
     indices_as_counts: Annotated[keys.Switch, "sharing.indices-as-counts"] = False
+    hide_names: Annotated[keys.Switch, "sharing.hide-names"] = False
 
     # One for each of request.features.FEATURES, named as it is, and one for IMEX.
     mig_config: Annotated[keys.FeaturePolicy, "features.mig-config"] = "allow"

@@ -15,27 +15,27 @@ from prometheus_client.core import Metric
 
 from gpu_runtime.diagnostics.ps.holders import find_holdings
 from gpu_runtime.diagnostics.ps.report import Holding, Pod, Report
-from gpu_runtime.linux import children
 from gpu_runtime.node.model import Accelerator, Gpu, Node, accelerators_of
-from gpu_runtime.node.nvml.usage import Usage, ask_usage
+from gpu_runtime.node.nvml.usage import Usage
 from gpu_runtime.service.metrics import Samples, ServiceMetrics
 from gpu_runtime.service.sampler import Sampler
 from gpu_runtime.service.serve import NodeService
 from gpu_runtime.service.start_counter import StartCounter
 from gpu_runtime.service.status import serve_status
+from gpu_runtime.service.usage_sampler import LIFETIME_SECONDS, PAUSE_SECONDS, UsageSampler
 
-# Prometheus gives a scrape 10 s by default, and scrapes once a minute.
-_PATIENCE_SECONDS, _PAUSE_SECONDS, _LIFETIME_SECONDS = 3, 5, 120
+# Prometheus gives a scrape 10 s by default.
+_PATIENCE_SECONDS = 3
 _DEVICE = ("uuid", "index")
 _HOLDER = ("engine", "container_id", "container_name", "pid", "pod_namespace", "pod_name")
 _NO_POD = Pod("", "", "", "")
 
 
-def listen(service: NodeService, address: tuple[str, int]) -> None:
+def listen(service: NodeService, usage: UsageSampler, address: tuple[str, int]) -> None:
     """Serves the metrics and probes of a service that is about to run."""
     starts = StartCounter()
     service.jobs.append(starts)
-    metrics = HostMetrics(service, starts)
+    metrics = HostMetrics(service, usage, starts)
     port = serve_status(address, metrics, ready=service.why_unready, alive=service.why_stuck)
     structlog.get_logger().info("listening", host=address[0], port=port)
 
@@ -45,11 +45,9 @@ class HostMetrics(ServiceMetrics):
 
     name = "gpu-runtime"
 
-    def __init__(self, service: NodeService, starts: StartCounter) -> None:
-        self._service, self._starts = service, starts
-        self._usage = Sampler(self._sample_usage, pause=_PAUSE_SECONDS, lifetime=_LIFETIME_SECONDS)
-        self._holders = Sampler(self._sample_holders, pause=_PAUSE_SECONDS, lifetime=_LIFETIME_SECONDS)
-        self._unanswered: set[str] = set()
+    def __init__(self, service: NodeService, usage: UsageSampler, starts: StartCounter) -> None:
+        self._service, self._usage, self._starts = service, usage, starts
+        self._holders = Sampler(self._sample_holders, pause=PAUSE_SECONDS, lifetime=LIFETIME_SECONDS)
 
     def collect(self) -> Iterator[Metric]:
         usage, holders = self._take_samples()
@@ -60,7 +58,7 @@ class HostMetrics(ServiceMetrics):
             ("faults",): bool(health and health.is_watching),
             ("starts",): self._starts.is_following,
             ("holders",): bool(holders and holders.complete),
-            ("usage",): usage is not None and not self._unanswered,
+            ("usage",): usage is not None and not self._usage.unanswered,
         }
         yield self.gauge("ready", "Whether /readyz succeeds.", not self._service.why_unready())
         yield self.gauge("source_up", "Whether a group of metrics is complete.", sources, "source")
@@ -77,18 +75,6 @@ class HostMetrics(ServiceMetrics):
         self._holders.begin()
         deadline = time.monotonic() + _PATIENCE_SECONDS
         return self._usage.result(deadline), self._holders.result(deadline)
-
-    def _sample_usage(self) -> dict[str, Usage] | None:
-        now = self._service.latest
-        # While one query is stuck in the driver, another would only join it.
-        if now is None or now.node is None or children.any_stuck():
-            return None
-        usage = ask_usage(now.node.driver, now.node.gpus, now.state.settings.nvml_timeout)
-        unanswered = {gpu.uuid for gpu in now.node.gpus if not gpu.outage} - usage.keys()
-        if unanswered - self._unanswered:
-            self._service.watcher.refresh()  # it may have failed with no XID
-        self._unanswered = unanswered
-        return usage
 
     def _sample_holders(self) -> Report | None:
         now = self._service.latest
@@ -134,8 +120,10 @@ class HostMetrics(ServiceMetrics):
         yield self.gauge("device_processes", "Processes that use a device.", counts, *_DEVICE)
 
     def _holder_metrics(self, devices: list[Accelerator], report: Report | None) -> Iterator[Metric]:
+        now = self._service.latest
+        hide_names = now is None or now.state.settings.hide_names
         holders = {
-            (*_labels(holding.device.accelerator), *_holder_labels(holding)): 1
+            (*_labels(holding.device.accelerator), *_holder_labels(holding, hide_names)): 1
             for holding in (report.holdings if report else ())
             if holding.device.accelerator and not holding.monitor
         }
@@ -159,6 +147,8 @@ def _slot(gpu: Gpu) -> str:
     return gpu.bus_id.rpartition(".")[0]
 
 
-def _holder_labels(holding: Holding) -> tuple[str, ...]:
-    container, pod = holding.container, holding.container.pod or _NO_POD
+def _holder_labels(holding: Holding, hide_names: bool) -> tuple[str, ...]:
+    """Gives a holder's labels. Any user can fetch the page, so names that are hidden are hidden from all."""
+    container = holding.container.without_names() if hide_names else holding.container
+    pod = container.pod or _NO_POD
     return container.engine, container.id, container.name, str(container.pid), pod.namespace, pod.name

@@ -46,6 +46,16 @@ def is_system_root() -> bool:
     return is_real_root() or (in_user_namespace() and os.geteuid() == 0 and os.stat("/").st_uid == 0)
 
 
+def user_name(uid: int) -> str:
+    """Gives a user's name, or "" if the host has none for that uid."""
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except (KeyError, OverflowError):
+        return ""
+
+
 def can_traverse(directory: str, uid: int, gid: int) -> bool:
     """Whether that user can reach `directory` and enter it, judging by the mode bits."""
     path = os.path.realpath(directory)

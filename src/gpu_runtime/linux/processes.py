@@ -12,6 +12,7 @@ from gpu_runtime.base.versions import is_number
 from gpu_runtime.linux import files
 
 _NS_GET_OWNER_UID = 0xB704  # linux/nsfs.h
+_NO_LOGIN = 2**32 - 1  # AUDIT_UID_UNSET in linux/audit.h
 # Positions in /proc/PID/stat, counted from the field after the name. proc(5) numbers them 3, 4 and 22.
 _STATE, _PARENT, _START_TIME = 0, 1, 19
 
@@ -70,7 +71,7 @@ class Process(NamedTuple):
 
     def is_running(self) -> bool:
         """Whether it is still there, and its pid has not gone to another process."""
-        current = _read_process("/proc", self.pid)
+        current = read_process(self.pid)
         return current is not None and current.started == self.started
 
     def predates(self, path: str) -> bool:
@@ -79,9 +80,18 @@ class Process(NamedTuple):
             changed = os.lstat(path).st_ctime
         except OSError:
             return False
-        booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
         # The start is rounded down to a tick.
-        return changed > booted + (self.started + 1) / os.sysconf("SC_CLK_TCK")
+        return changed > self.since() + 1 / os.sysconf("SC_CLK_TCK")
+
+    def since(self) -> float:
+        """Gives when it started, in seconds since 1970."""
+        booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        return booted + self.started / os.sysconf("SC_CLK_TCK")
+
+    def login_uid(self) -> int | None:
+        """Gives the user from whose login it descends, which `sudo` does not change. A daemon has none."""
+        uid = self._read("loginuid").strip()
+        return int(uid) if is_number(uid) and int(uid) != _NO_LOGIN else None
 
     def _read(self, name: str) -> str:
         return files.read_text(f"{self.directory}/{name}") or ""
@@ -93,7 +103,7 @@ class Process(NamedTuple):
 def list_processes(proc: str = "/proc") -> list[Process]:
     """Lists the live processes that the procfs at `proc` shows to us."""
     pids = map(int, filter(is_number, files.list_names(proc)))
-    return [process for pid in pids if (process := _read_process(proc, pid))]
+    return [process for pid in pids if (process := read_process(pid, proc))]
 
 
 def others_are_hidden(proc: str = "/proc") -> bool:
@@ -101,7 +111,8 @@ def others_are_hidden(proc: str = "/proc") -> bool:
     return os.path.exists(f"{proc}/self") and files.read_text(f"{proc}/1/status") is None
 
 
-def _read_process(proc: str, pid: int) -> Process | None:
+def read_process(pid: int, proc: str = "/proc") -> Process | None:
+    """Gives a live process, or None."""
     directory = f"{proc}/{pid}"
     # The name stands in brackets, and a process can put spaces and brackets into it.
     head, _, tail = (files.read_text(f"{directory}/stat") or "").rpartition(")")

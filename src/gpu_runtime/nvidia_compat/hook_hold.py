@@ -26,7 +26,7 @@ def hold_granted_gpus(root: Root, state: State, config: str) -> None:
         spec = load_bundle(bundle_directory(state.bundle)).spec
         if is_only_utility(specs.environment(spec).get(VARIABLE, "")):
             return
-        name = container_name(spec, state.container_id)
+        name = "" if settings.hide_names else container_name(spec, state.container_id)
     with contextlib.suppress(Refusal, OSError):
         if uuids := [gpu.uuid for gpu in granted_gpus(root, settings) if gpu.uuid]:
             holder = holds.Holder(state.container_id, name, holds.first_process(holds.own_pid()))

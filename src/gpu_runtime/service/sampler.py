@@ -24,6 +24,7 @@ class Sampler(Generic[T]):
     def __init__(self, take: Callable[[], T | None], *, pause: float, lifetime: float) -> None:
         self._take, self._pause, self._lifetime = take, pause, lifetime
         self._latest: tuple[float, T | None] = (-math.inf, None)
+        self._began_at = -math.inf
         self._lock, self._idle, self._notices = threading.Lock(), threading.Event(), Notices()
         self._idle.set()
 
@@ -40,12 +41,25 @@ class Sampler(Generic[T]):
         ended_at, sample = self._latest
         return sample if time.monotonic() < ended_at + self._lifetime else None
 
+    def fresh(self, deadline: float) -> T | None:
+        """Waits for a sample that begins after this call, and gives None if there is none by `deadline`."""
+        asked_at = time.monotonic()
+        while self._began_at < asked_at:
+            if (left := deadline - time.monotonic()) <= 0:
+                return None
+            time.sleep(min(left, max(0, self._latest[0] + self._pause - time.monotonic())))
+            if self._began_at < asked_at:
+                self.begin()
+                self._idle.wait(max(0, deadline - time.monotonic()))
+        return self._latest[1]
+
     def _run(self) -> None:
-        sample, warning = None, ""
+        sample, warning, began_at = None, "", time.monotonic()
         try:
             sample = self._take()
         except Exception as error:
-            warning = f"some metrics are missing: {as_refusal(error)}"
+            warning = f"a sample for the metrics or for `ps` is missing: {as_refusal(error)}"
         self._notices.say([warning])
         self._latest = time.monotonic(), sample
+        self._began_at = began_at
         self._idle.set()

@@ -68,7 +68,8 @@ def decide(
         scope = scope._replace(mig=parse_match(request.match).wants_mig)
     node = progress.node = load_node(settings, scope, warnings, change_host=load_modules and not dry_run)
     is_monitor = is_watching or only_monitors(request, container.env)
-    holder = holds.Holder(progress.container_id, progress.container_name, pid, not (is_monitor or dry_run))
+    name = "" if settings.hide_names else progress.container_name  # every user can read a hold
+    holder = holds.Holder(progress.container_id, name, pid, not (is_monitor or dry_run))
     accelerators = _take_gpus(request, node, settings, holder, progress, is_monitor=is_monitor)
     if not is_monitor and (uuids := holds.uuids_of(accelerators)):
         progress.hold = holds.draft_hold(

@@ -13,7 +13,7 @@ import time
 
 from gpu_runtime.base.errors import Refusal, listed, quoted, reason
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.linux import cache, files
+from gpu_runtime.linux import cache, files, identity
 from gpu_runtime.node import holds
 from gpu_runtime.node.holds import Hold, Holder
 from gpu_runtime.node.links import load_links
@@ -48,7 +48,7 @@ def reserve_any(request: Request, node: Node, settings: Settings, holder: Holder
     def pick(held: HoldsByUuid) -> tuple[Accelerator, ...]:
         free = [one for one in in_service if not _hold_on(one, held)]
         if len(free) < count:
-            raise _too_few(request, node, candidates, len(free), held)
+            raise _too_few(request, node, candidates, len(free), held, settings)
         return choose(free, count, links, earlier)
 
     chosen = _reserve(pick, node, settings, holder)
@@ -66,7 +66,7 @@ def reserve_named(
         if taken := [one for one in accelerators if one.is_usable and _hold_on(one, held)]:
             raise Refusal(
                 f"{request.source} asks for {listed(one.label for one in accelerators)}, but sharing.policy is "
-                f"exclusive, and {_obstacles(taken, held)}",
+                f"exclusive, and {_obstacles(taken, held, settings)}",
                 cure="Ask for `any` to get a free GPU, or wait for that container to end.",
                 code="devices.held",
             )
@@ -184,7 +184,12 @@ def _remember_choice(settings: Settings, container: str, chosen: tuple[Accelerat
 
 
 def _too_few(
-    request: Request, node: Node, candidates: list[Accelerator], free: int, held: HoldsByUuid
+    request: Request,
+    node: Node,
+    candidates: list[Accelerator],
+    free: int,
+    held: HoldsByUuid,
+    settings: Settings,
 ) -> Refusal:
     """Words the refusal of `any`: what was asked, how many match, and what stands in the way of each."""
     conditions = [f"{MATCH} {quoted(request.match)}"] if request.match.strip() else []
@@ -200,7 +205,7 @@ def _too_few(
         return Refusal(f"{asked}, but {matches}: this node has {has}", cure=cure, code="devices.no-match")
     return Refusal(
         f"{asked}, but {matches}, and {free or 'none'} of them {'are' if free > 1 else 'is'} free: "
-        f"{_obstacles(candidates, held)}",
+        f"{_obstacles(candidates, held, settings)}",
         cure="Wait for a container to end. `gpu-runtime-ctl ps` shows them.",
         code="devices.none-free",
     )
@@ -215,14 +220,14 @@ def _kind_of(accelerator: Accelerator) -> str:
     return f"{f'MIG {profile} of ' if profile else ''}{name} ({memory // 2**20}MiB, arch {arch})"
 
 
-def _obstacles(accelerators: Sequence[Accelerator], held: HoldsByUuid) -> str:
+def _obstacles(accelerators: Sequence[Accelerator], held: HoldsByUuid, settings: Settings) -> str:
     """Says who holds each of them and since when, or why it is out of service. It passes over the free ones."""
     by_hold: dict[Hold, list[str]] = {}
     for one in accelerators:
         if not one.outage and (hold := _hold_on(one, held)):
             by_hold.setdefault(hold, []).append(one.label)
     clauses = [
-        f"{listed(labels, 8)} {'are' if len(labels) > 1 else 'is'} held by {_describe(hold)}"
+        f"{listed(labels, 8)} {'are' if len(labels) > 1 else 'is'} held by {_describe(hold, settings)}"
         for hold, labels in by_hold.items()
     ]
     clauses += dict.fromkeys(one.outage for one in accelerators if one.outage)
@@ -230,14 +235,13 @@ def _obstacles(accelerators: Sequence[Accelerator], held: HoldsByUuid) -> str:
     return "; ".join(clauses[:_MOST_LISTED]) + (f"; and {more} more" if more > 0 else "")
 
 
-def _describe(hold: Hold) -> str:
-    import pwd
-
-    try:
-        user = pwd.getpwuid(hold.uid).pw_name
-    except (KeyError, OverflowError):
-        user = f"uid {hold.uid}"
+def _describe(hold: Hold, settings: Settings) -> str:
+    since = time.strftime("since %Y-%m-%d %H:%M:%S UTC", time.gmtime(hold.since))
+    # Root's engine shows a refusal to whoever typed the command, so only another user's own holds are named.
+    if settings.hide_names and (hold.uid == 0 or hold.uid != identity.outer_uid()):
+        return f"another container {since}"
+    user = identity.user_name(hold.uid) or f"uid {hold.uid}"
     # Engines show an id of 64 hex digits by its first 12.
     name = hold.name or (hold.container[:12] if len(hold.container) == 64 else hold.container)
     who = f"container {quoted(name, 64)}" if name else f"the container of process {hold.pid}"
-    return f"{who} of {user} since {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime(hold.since))}"
+    return f"{who} of {user} {since}"

@@ -29,6 +29,7 @@ EXAMPLES = {
     "create-device-nodes": ("no", False, "never"),
     "create-imex-channels": ("false", False, "0"),
     "sharing.policy": ("exclusive", "exclusive", "private"),
+    "sharing.hide-names": ("true", True, "1"),
     "sharing.indices-as-counts": ("true", True, "1"),
     "kubernetes.allocation-policy": ("enforce", "enforce", "deny"),
     "kubernetes.exempt-workloads": ("[gpu/dcgm, a/b.c/d]", ("gpu/dcgm", "a/b.c/d"), "[gpu/dcgm-*]"),

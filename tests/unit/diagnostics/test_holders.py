@@ -48,6 +48,26 @@ def test_dockers_labels_count_only_under_cri_dockerd(tmp_path, name, pod):
     assert describe("docker", tmp_path, {"mounts": [{"source": f"{directory}/hostname"}]}).pod == pod
 
 
+@pytest.mark.parametrize("is_own", [True, False])
+@pytest.mark.parametrize("engine", ["docker", "podman", "cri", "crio"])
+def test_a_users_engine_gets_names_only_from_that_users_files(tmp_path, engine, is_own):
+    bundle, docker = tmp_path / "abc/userdata", tmp_path / "containers/abc"
+    annotations = dict.fromkeys(["io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName"], "cuda:12")
+    documents = {
+        bundle / "config.json": {"annotations": annotations, "mounts": [{"source": f"{docker}/hostname"}]},
+        docker / "config.v2.json": {"Config": {"Image": "cuda:12"}},
+        tmp_path / "containers.json": [{"id": "abc", "metadata": json.dumps({"image-name": "cuda:12"})}],
+    }
+    for path, document in documents.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(document))
+    user = tmp_path.stat().st_uid + (not is_own)
+
+    container = NameFinder().describe(7, ContainerRef(engine, "abc", str(bundle), user=user))
+
+    assert container.image == ("cuda:12" if is_own else "")
+
+
 @pytest.mark.parametrize("engine", ["docker", "podman", "crio", "containerd", "runc"])
 @pytest.mark.parametrize(
     "spec",

@@ -33,8 +33,17 @@ def test_a_sample_that_hangs_is_not_joined_by_another(lifetime, meanwhile):
     assert len(calls) == 2
 
 
+def test_a_fresh_sample_is_never_an_older_one_and_still_waits_out_the_pause():
+    eager = Sampler(itertools.count(1).__next__, pause=0.01, lifetime=3600)
+    resting = Sampler(itertools.count(1).__next__, pause=3600, lifetime=3600)
+    assert [eager.fresh(time.monotonic() + 60) for _ in range(3)] == [1, 2, 3]
+    assert [resting.fresh(time.monotonic() + patience) for patience in (60, 0.01)] == [1, None]
+
+
 def test_an_error_costs_one_warning_and_no_more():
     sampler = Sampler(lambda: 1 // 0, pause=0, lifetime=3600)
     with capture_logs() as log:
         assert [ask(sampler), ask(sampler)] == [None, None]
-    assert [line["message"].partition(":")[0] for line in log] == ["some metrics are missing"]
+    assert [line["message"].partition(":")[0] for line in log] == [
+        "a sample for the metrics or for `ps` is missing"
+    ]

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import sys
 
+from gpu_runtime.cli.ctl import cells
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
+from gpu_runtime.diagnostics.ps.ask import ask_service
+from gpu_runtime.diagnostics.ps.document import Json
 from gpu_runtime.diagnostics.settings import settings_despite_errors
 from gpu_runtime.node.load import Scope, load_node
-from gpu_runtime.node.model import Accelerator, Gpu, Node, gpu_path, outages_of
+from gpu_runtime.node.model import Accelerator, Gpu, Node, accelerators_of, gpu_path, outages_of
 from gpu_runtime.node.view import warn_if_confined
 from gpu_runtime.plan.select import names_of
+
+_USE_HEADINGS = ("STATE", "USED", "UTIL", "USERS")
+_USE_FIELDS = ("state", "memory_used_bytes", "utilization_percent", "processes", "holders")
 
 
 def list_gpus(as_json: JsonFlag = False) -> None:
     """Show this node's GPUs and MIG devices.
 
-    A request can name one by its index, its UUID or its PCI address.
+    A request can name one by its index, its UUID or its PCI address. With the node service, it also shows
+    which are free, and who uses the others.
 
     \b
     Examples:
@@ -27,14 +34,56 @@ def list_gpus(as_json: JsonFlag = False) -> None:
     warn_if_confined(settings, warnings)
     print_warnings(warnings)
     node = load_node(settings, Scope(mig=True), [], fresh=True)
+    warnings = []
+    served = ask_service(settings, warnings)
+    print_warnings([*warnings, *(served["warnings"] if served else ())])
+    uses = _uses(served) if served else {}
     if as_json:
-        print_json(_report(node))
+        print_json(_report(node, uses) | {"service": bool(served)})
         return
     print(f"Driver {node.driver.version}, CUDA {node.cuda_version}")
-    headings = ("INDEX", "UUID", "NAME", "MEMORY", "PCI ADDRESS", "NUMA", "DEVICE")
-    print_table(headings, [row for gpu in node.gpus for row in _rows(gpu)])
+    headings: tuple[str, ...] = ("INDEX", "UUID", "NAME", "MEMORY", "PCI ADDRESS", "NUMA", "DEVICE")
+    rows = [row for gpu in node.gpus for row in _rows(gpu)]
+    if served:
+        headings += _USE_HEADINGS
+        pairs = zip(rows, accelerators_of(node.gpus), strict=True)
+        rows = [row + _use_cells(uses.get(accelerator.uuid)) for row, accelerator in pairs]
+    print_table(headings, rows)
     for outage in outages_of(node.gpus):
         print(outage)
+    if not served:
+        cells.note_missing("holders, usage and free GPUs")
+
+
+def _uses(served: Json) -> dict[str, Json]:
+    """Gives the service's devices with their holders, by UUID: in a job, our indices are not the service's."""
+    uses = {device["uuid"]: device | {"holders": []} for device in served["devices"] if device["uuid"]}
+    for holder in served["holders"]:
+        if use := uses.get(holder["device"]["uuid"]):
+            use["holders"].append({field: value for field, value in holder.items() if field != "device"})
+    return uses
+
+
+def _use_cells(use: Json | None) -> tuple[str, ...]:
+    if use is None:
+        return ("-",) * len(_USE_HEADINGS)
+    # Not those that only could open it, as every monitor and privileged container can.
+    containers = [row["container"] for row in use["holders"] if row["has_hold"] or row["memory_used_bytes"]]
+    users = [_user(one, one["name"] or cells.short_id(one["id"])) for one in containers]
+    users += [_user(process, process["command"]) for process in cells.host_processes(use)]
+    used, utilization = cells.mebibytes(use["memory_used_bytes"]), cells.percent(use["utilization_percent"])
+    return tuple(map(cells.cell, (use["state"], used, utilization, ",".join(users))))
+
+
+def _user(subject: Json, name: str | None) -> str:
+    """Names a container or a process, after its owner if that is known."""
+    if subject["hidden"]:
+        return cells.HIDDEN
+    return "/".join(filter(None, (cells.owner_of(subject), name or str(subject["pid"]))))
+
+
+def _use_fields(use: Json | None) -> Json:
+    return {field: use[field] if use else None for field in _USE_FIELDS}
 
 
 def _memory(size: int) -> str:
@@ -56,7 +105,7 @@ def _rows(gpu: Gpu) -> list[tuple[str, ...]]:
     return rows
 
 
-def _report(node: Node) -> dict[str, object]:
+def _report(node: Node, uses: dict[str, Json]) -> dict[str, object]:
     gpus = [
         {
             "index": gpu.index,
@@ -71,6 +120,7 @@ def _report(node: Node) -> dict[str, object]:
             "numa_node": gpu.numa_node,
             "fault": gpu.fault or None,
             "drain": gpu.drain or None,
+            **_use_fields(uses.get(gpu.uuid)),
             "mig_enabled": gpu.mig_enabled,
             "mig_devices": [
                 {
@@ -82,6 +132,7 @@ def _report(node: Node) -> dict[str, object]:
                     "compute_instance": mig.compute_instance,
                     "memory_bytes": mig.memory,
                     "fault": mig.fault or None,
+                    **_use_fields(uses.get(mig.uuid)),
                 }
                 for mig in gpu.mig_devices
             ],

@@ -2,129 +2,134 @@
 
 from __future__ import annotations
 
-import re
+import calendar
 import sys
-from collections.abc import Callable
+import time
 
+from gpu_runtime.cli.ctl import cells
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
-from gpu_runtime.diagnostics.ps.holders import find_holders
-from gpu_runtime.diagnostics.ps.report import HeldDevice, Holding
+from gpu_runtime.diagnostics.ps.ask import find_report
+from gpu_runtime.diagnostics.ps.document import TIME_FORMAT, Json
 from gpu_runtime.diagnostics.settings import settings_despite_errors
 
-_LONGEST_CELL = 320  # a namespace and a pod's name
+Row = dict[str, str | None]
+"""A table's cells, by heading."""
+
+_WITH_SERVICE = ("OWNER", "IMAGE", "AGE", "MEMORY", "UTIL")
+_HEADINGS = ("GPU", "UUID", "ENGINE", "CONTAINER", "NAME", "POD", "PID", *_WITH_SERVICE, "NOTES")
+_SECONDS_IN = {"d": 86400, "h": 3600, "m": 60}
 
 
 def ps(as_json: JsonFlag = False) -> None:
-    """Show which running container holds which GPU.
+    """Show who holds and who uses each GPU, and which are free.
 
     It covers MIG devices too, and any engine. A container holds a device if it can open it, whether or not
-    it is using it. Without root, only your own containers are shown.
+    it is using it. Without the node service it shows only containers, and without root then only your own.
 
     \b
     Examples:
-      sudo gpu-runtime-ctl ps
-      sudo gpu-runtime-ctl ps | grep shared
-      sudo gpu-runtime-ctl ps --json | jq '.holders[] | select(.device.index == "0")'
+      gpu-runtime-ctl ps
+      gpu-runtime-ctl ps | grep shared
+      gpu-runtime-ctl ps --json | jq '.holders[] | select(.device.index == "0")'
     """
     warnings: list[str] = []
-    report = find_holders(settings_despite_errors(warnings))
-    warnings += report.warnings
+    report = find_report(settings_despite_errors(warnings), warnings)
+    warnings += report["warnings"]
     if as_json:
-        holders = [_as_json(holding) for holding in report.holdings]
-        print_json({"holders": holders, "complete": report.complete, "warnings": warnings})
+        print_json(report | {"warnings": warnings})
         return
     print_warnings(warnings)
-    if not report.holdings and sys.stdout.isatty():
-        print("No running container holds a GPU." if report.complete else "No visible container holds a GPU.")
+    _print_rows(report)
+    if not report["service"]:
+        cells.note_missing("owners, images, ages, usage, host processes and free GPUs")
+
+
+def _print_rows(report: Json) -> None:
+    rows = _rows(report)
+    if not rows and sys.stdout.isatty():
+        print(f"No {'running' if report['complete'] else 'visible'} container holds a GPU.")
         return
-    columns = dict(_COLUMNS)
-    if not any(holding.container.pod for holding in report.holdings):
-        del columns["POD"]
+    unwanted = set(() if report["service"] else _WITH_SERVICE)
+    if not any(row.get("POD") for row in rows):
+        unwanted.add("POD")
     if sys.stdout.isatty():  # it would take half of the width
-        del columns["UUID"]
-    print_table(list(columns), [[_cell(read(row)) for read in columns.values()] for row in report.holdings])
+        unwanted.add("UUID")
+    headings = [heading for heading in _HEADINGS if heading not in unwanted]
+    print_table(headings, [[cells.cell(row.get(heading)) for heading in headings] for row in rows])
 
 
-def _cell(text: str | None) -> str:
-    """Makes one word of printable ASCII, so that no name can steer a terminal or pass for further columns."""
-    if not text:
-        return "-"
-    text = text if len(text) <= _LONGEST_CELL else text[:_LONGEST_CELL] + "..."
-    return text.encode("unicode_escape").decode().replace(" ", r"\x20")
+def _rows(report: Json) -> list[Row]:
+    """Gives each device's holders and host processes, or else a row of its own. Devices that have gone come last."""
+    rows: list[Row] = []
+    devices = {device["index"]: device for device in report["devices"] or ()}
+    for index, device in devices.items():
+        state = device["state"]
+        own = [_holder_row(row, state) for row in report["holders"] if row["device"]["index"] == index]
+        own += [_process_row(process, state) for process in cells.host_processes(device)]
+        idle = {"MEMORY": cells.mebibytes(device["memory_used_bytes"]), "NOTES": state}
+        about = {"GPU": index, "UUID": device["uuid"], "UTIL": cells.percent(device["utilization_percent"])}
+        rows += [row | about for row in own or [idle]]
+    return rows + [_holder_row(row, "") for row in report["holders"] if row["device"]["index"] not in devices]
 
 
-def _label(device: HeldDevice) -> str:
+def _holder_row(holder: Json, state: str) -> Row:
+    container, pod = holder["container"], holder["kubernetes"]
+    return {
+        "GPU": _label(holder["device"]),
+        "UUID": holder["device"]["uuid"],
+        "ENGINE": container["engine"],
+        "CONTAINER": cells.short_id(container["id"]),
+        "NAME": cells.HIDDEN if container["hidden"] else container["name"],
+        "POD": f"{pod['namespace'] or ''}/{pod['pod']}" if pod else None,
+        "PID": str(container["pid"]),
+        "OWNER": cells.owner_of(container),
+        "IMAGE": container["image"],
+        "AGE": _age(container["started"]),
+        "MEMORY": cells.mebibytes(holder["memory_used_bytes"]),
+        "NOTES": _notes(holder, state),
+    }
+
+
+def _process_row(process: Json, state: str) -> Row:
+    return {
+        "ENGINE": "host",
+        "NAME": cells.HIDDEN if process["hidden"] else process["command"],
+        "PID": str(process["pid"]),
+        "OWNER": cells.owner_of(process),
+        "AGE": _age(process["started"]),
+        "MEMORY": cells.mebibytes(process["memory_used_bytes"]),
+        "NOTES": None if state == "held" else state,
+    }
+
+
+def _label(device: Json) -> str:
     """Gives its index, or for one that has none, the kernel's numbers."""
-    if device.accelerator:
-        return device.accelerator.name
-    gpu = f"nvidia{device.id.minor}" if device.gpu_index is None else str(device.gpu_index)
-    return gpu + (":gi{}/ci{}".format(*device.id.instance) if device.id.instance else "")
+    if device["index"]:
+        return str(device["index"])
+    gpu = f"nvidia{device['minor']}" if device["gpu_index"] is None else str(device["gpu_index"])
+    return gpu + (":gi{gpu_instance}/ci{compute_instance}".format(**device["mig"]) if device["mig"] else "")
 
 
-def _short(container_id: str) -> str:
-    return container_id[:12] if re.fullmatch("[0-9a-f]{64}", container_id) else container_id
+def _age(started: str | None) -> str | None:
+    """Gives an age in its largest unit of which there are at least two."""
+    if started is None:
+        return None
+    seconds = max(0, int(time.time()) - calendar.timegm(time.strptime(started, TIME_FORMAT)))
+    ages = (f"{seconds // length}{unit}" for unit, length in _SECONDS_IN.items() if seconds >= 2 * length)
+    return next(ages, f"{seconds}s")
 
 
-def _notes(holding: Holding) -> str:
+def _notes(holder: Json, state: str) -> str:
+    device = holder["device"]
     notes = {
-        "shared": bool(holding.shared_with),
-        holding.device.state: holding.device.state != "ok",
-        "drained": bool(holding.device.drain),
-        "monitor": holding.monitor,
-        "exempt" if holding.exempt else "unallocated": holding.allocated is False,
-        "unconfined": holding.confined is False,
+        "shared": holder["shared"],
+        device["state"]: device["state"] != "ok",
+        "drained": device["drain"],
+        "monitor": holder["monitor"],
+        "exempt" if holder["exempt"] else "unallocated": holder["allocated"] is False,
+        "unconfined": holder["container"]["confined"] is False,
+        "no-hold": holder["has_hold"] is False,
+        "free": state == "free",
+        "busy": state == "busy",
     }
     return ",".join(note for note, applies in notes.items() if applies)
-
-
-_COLUMNS: dict[str, Callable[[Holding], str | None]] = {
-    "GPU": lambda row: _label(row.device),
-    "UUID": lambda row: row.device.uuid,
-    "ENGINE": lambda row: row.container.engine,
-    "CONTAINER": lambda row: _short(row.container.id),
-    "NAME": lambda row: row.container.name,
-    "POD": lambda row: f"{pod.namespace}/{pod.name}" if (pod := row.container.pod) else None,
-    "PID": lambda row: str(row.container.pid),
-    "NOTES": _notes,
-}
-
-
-def _as_json(holding: Holding) -> dict[str, object]:
-    container, device, pod = holding.container, holding.device, holding.container.pod
-    gpu, instance = device.gpu, device.id.instance
-    mig = None
-    if instance:
-        profile = device.mig.profile if device.mig else None
-        mig = {"profile": profile, "gpu_instance": instance[0], "compute_instance": instance[1]}
-    return {
-        "device": {
-            "index": device.accelerator.name if device.accelerator else None,
-            "uuid": device.uuid,
-            "state": device.state,
-            "fault": device.fault or None,
-            "drain": device.drain or None,
-            "gpu_uuid": (gpu.uuid or None) if gpu else None,
-            "bus_id": gpu.bus_id if gpu else None,
-            "minor": device.id.minor,
-            "mig": mig,
-        },
-        "container": {
-            "engine": container.engine or None,
-            "id": container.id or None,
-            "name": container.name or None,
-            "pid": container.pid,
-            "confined": holding.confined,
-        },
-        "kubernetes": pod
-        and {
-            "namespace": pod.namespace or None,
-            "pod": pod.name,
-            "pod_uid": pod.uid or None,
-            "container": pod.container or None,
-        },
-        "allocated": holding.allocated,
-        "exempt": holding.exempt,
-        "monitor": holding.monitor,
-        "shared": bool(holding.shared_with),
-        "shared_with": holding.shared_with,
-    }

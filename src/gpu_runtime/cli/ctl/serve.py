@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -36,22 +35,31 @@ def serve(
 ) -> None:
     """Watch the node, and keep its state true.
 
-    It takes failed GPUs out of service, spares starts NVML, and keeps the CDI spec and the kept driver.
-    It runs until it is stopped, usually as gpu-runtime.service. Every start also works without it.
+    It takes failed GPUs out of service, spares starts NVML, keeps the CDI spec and the kept driver, and
+    answers every user's `ps` and `list`. It runs until it is stopped, usually as gpu-runtime.service. Every
+    start also works without it.
 
     \b
     Examples:
       sudo gpu-runtime-ctl serve
       sudo gpu-runtime-ctl serve --listen 127.0.0.1:19400
     """
+    from gpu_runtime.diagnostics.ps.answers import Answers
     from gpu_runtime.service import serve as service
+    from gpu_runtime.service.public_socket import PublicSocket
+    from gpu_runtime.service.usage_sampler import UsageSampler
 
     publish.hook_program(hook_path)
-    prepare = None
-    if listen:
-        from gpu_runtime.diagnostics import host_metrics
+    address = _address(listen) if listen else None
 
-        prepare = partial(host_metrics.listen, address=_address(listen))
+    def prepare(node_service: service.NodeService) -> None:
+        usage = UsageSampler(node_service)
+        node_service.jobs.insert(0, PublicSocket(Answers(node_service, usage).answer))
+        if address:
+            from gpu_runtime.diagnostics import host_metrics
+
+            host_metrics.listen(node_service, usage, address)
+
     service.serve(
         output="",
         hook_path=hook_path,

@@ -6,13 +6,14 @@ import os
 import re
 from collections import defaultdict
 
-from gpu_runtime.diagnostics.ps.engine_state import NameFinder, RefFinder
+from gpu_runtime.diagnostics.ps.engine_state import ContainerRef, NameFinder, RefFinder
 from gpu_runtime.diagnostics.ps.report import RunningContainer
 from gpu_runtime.linux.cgroups import cgroup_paths
 from gpu_runtime.linux.files import is_within
 from gpu_runtime.linux.processes import Process
 
 _ID_IN_CGROUP = re.compile(r"[0-9a-f]{64}")
+_WITHOUT_DAEMON = ("podman", "runc", "crun")
 
 
 def find_containers(processes: dict[int, Process]) -> list[RunningContainer]:
@@ -31,14 +32,23 @@ def find_containers(processes: dict[int, Process]) -> list[RunningContainer]:
         if known.has_ancestor_of(process):
             continue
         if ref := refs.find(process, processes.get(process.parent)):
-            found.append(names.describe(process.pid, ref))
+            container = names.describe(process.pid, ref)._replace(owner=_owner_of(process, ref))
         elif not known.was_entered_by(process) and _is_isolated(process, host):
             ids = _ID_IN_CGROUP.findall(cgroups[process.pid])
-            found.append(RunningContainer(process.pid, id=ids[0] if ids else ""))
+            owner = process.namespace_owner() or None
+            container = RunningContainer(process.pid, id=ids[0] if ids else "", owner=owner)
         else:
             continue
+        found.append(container._replace(since=process.since()))
         known.add(process)
     return found
+
+
+def _owner_of(process: Process, ref: ContainerRef) -> int | None:
+    """Tells who started a container: whose engine it is, or under `sudo`, who had logged in."""
+    if ref.user != 0:
+        return ref.user
+    return (process.login_uid() or 0) if ref.engine in _WITHOUT_DAEMON else None
 
 
 def _cgroup_of(process: Process) -> str:

@@ -2,7 +2,8 @@
 
 An engine's supervisor, which is the parent of the container's first process, knows the id and the bundle
 wherever the engine keeps its files. With no supervisor, the runtime's state does. Any user can run a
-rootless engine, so these files may hold anything.
+rootless engine, so these files may hold anything. They may also point to another user's files, and the node service
+reads them as root. So a name counts only from a file that belongs to the user whose engine it is.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from gpu_runtime.base import limits
 from gpu_runtime.base.versions import is_number
 from gpu_runtime.diagnostics.ps.report import Pod, RunningContainer
 from gpu_runtime.linux.confined import Root
-from gpu_runtime.linux.files import list_names
+from gpu_runtime.linux.files import list_names, read_and_close
 from gpu_runtime.linux.processes import Process, flag_values, last_value
 from gpu_runtime.oci.names import docker_directory
 
@@ -41,6 +42,8 @@ class ContainerRef(NamedTuple):
     id: str
     bundle: str
     name: str = ""
+    user: int | None = 0
+    """Whose supervisor or runtime says so. None if that has just ended."""
 
 
 class _RuntimeState(NamedTuple):
@@ -61,17 +64,22 @@ class RefFinder:
         """Gives None if no supervisor or runtime knows the process as the first of a container."""
         arguments = parent.arguments() if parent else [""]
         program = os.path.basename(arguments[0])
-        if program == "conmon":
-            return _from_conmon(arguments)
+        if parent and program == "conmon":
+            return _of_user(_from_conmon(arguments), parent.uid())
         if parent and program.startswith("containerd-shim"):
-            return self._from_shim(process, parent, arguments)
-        roots = [f"/run/{runtime}" for runtime in _RUNTIMES]
-        if program in _RUNTIMES and (root := _option(arguments, "--root", "-root")).startswith("/"):
-            roots.append(root)
+            return _of_user(self._from_shim(process, parent, arguments), parent.uid())
+        roots: dict[str, int | None] = {f"/run/{runtime}": 0 for runtime in _RUNTIMES}
+        if (
+            parent
+            and program in _RUNTIMES
+            and (root := _option(arguments, "--root", "-root")).startswith("/")
+        ):
+            roots.setdefault(root, parent.uid())
         # Only its owner's: otherwise any user could put a name of their choice on another's container.
         if (owner := process.namespace_owner()) in self._users:
-            roots += [f"/run/user/{owner}/{runtime}" for runtime in _RUNTIMES]
-        return next(filter(None, (self._from_state(process, root) for root in roots)), None)
+            roots |= {f"/run/user/{owner}/{runtime}": owner for runtime in _RUNTIMES}
+        refs = (_of_user(self._from_state(process, root), user) for root, user in roots.items())
+        return next(filter(None, refs), None)
 
     def _from_shim(self, process: Process, shim: Process, arguments: list[str]) -> ContainerRef | None:
         # A shim works in its first bundle. A pod has one shim, and its other bundles are beside that one.
@@ -94,6 +102,10 @@ class RefFinder:
             states = filter(None, (_read_state(root, name) for name in list_names(root)))
             self._states[root] = {(state.pid, state.started): state.ref for state in states}
         return self._states[root].get((process.pid, process.started))
+
+
+def _of_user(ref: ContainerRef | None, user: int | None) -> ContainerRef | None:
+    return ref._replace(user=user) if ref else None
 
 
 def _from_conmon(arguments: list[str]) -> ContainerRef | None:
@@ -143,38 +155,48 @@ class NameFinder:
     """
 
     def __init__(self) -> None:
-        self._stores: dict[str, dict[str, str]] = {}
+        self._stores: dict[tuple[str, int | None], dict[str, Any]] = {}
 
     def describe(self, pid: int, ref: ContainerRef) -> RunningContainer:
-        """Adds to a reference the name, the pod and the device paths that the engine's files give."""
-        spec = _read_json(f"{ref.bundle}/config.json") if ref.bundle else None
+        """Adds to a reference the name, the image, the pod and the device paths that the engine's files give."""
+        path = f"{ref.bundle}/config.json"
+        spec = _read_json(path, ref.user) if ref.bundle else None
         annotations = _field(spec, dict, "annotations")
-        container = RunningContainer(pid, ref.engine, ref.id, ref.name, device_paths=_device_paths(spec))
+        # A user can run a bundle of another's, and its device paths give nothing away.
+        device_paths = _device_paths(spec or (ref.bundle and _read_json(path)))
+        container = RunningContainer(pid, ref.engine, ref.id, ref.name, device_paths=device_paths)
         if ref.engine == "docker":
-            return _with_docker_names(container, spec)
+            return _with_docker_names(container, spec, ref.user)
         if ref.engine == "podman":
-            # conmon has the name from before any `podman rename`.
-            name = self._stored_name(ref) or ref.name
-            return container._replace(name=name, is_pause=bool(_PODMAN_INFRA.fullmatch(name)))
+            return _with_podman_names(container, self._stored_entry(ref))
         if ref.engine == "cri":
-            container = container._replace(engine="containerd")
+            image = _field(annotations, str, "io.kubernetes.cri.image-name")
+            container = container._replace(engine="containerd", image=image)
             return _in_pod(container, annotations, _CONTAINERD_POD, "io.kubernetes.cri.container-type")
         # With conmon-rs for a supervisor, CRI-O's containers are found through the runtime's state.
         if ref.engine == "crio" or _field(annotations, str, "io.container.manager") == "cri-o":
-            container = container._replace(engine="crio")
+            image = _field(annotations, str, "io.kubernetes.cri-o.ImageName")
+            container = container._replace(engine="crio", image=image)
             return _in_pod(container, annotations, _KUBELET_POD, "io.kubernetes.cri-o.ContainerType")
         return container._replace(name=_field(annotations, str, "nerdctl/name"))
 
-    def _stored_name(self, ref: ContainerRef) -> str:
+    def _stored_entry(self, ref: ContainerRef) -> Any:
         store = os.path.dirname(os.path.dirname(ref.bundle))
-        if store not in self._stores:
-            self._stores[store] = {
-                _field(entry, str, "id"): _field(name, str)
+        if (store, ref.user) not in self._stores:
+            self._stores[store, ref.user] = {
+                _field(entry, str, "id"): entry
                 for file in ("containers.json", "volatile-containers.json")
-                for entry in _field(_read_json(f"{store}/{file}"), list)
-                for name in _field(entry, list, "names")[:1]
+                for entry in _field(_read_json(f"{store}/{file}", ref.user), list)
             }
-        return self._stores[store].get(ref.id, "")
+        return self._stores[store, ref.user].get(ref.id)
+
+
+def _with_podman_names(container: RunningContainer, entry: Any) -> RunningContainer:
+    # conmon has the name from before any `podman rename`.
+    name = _field(next(iter(_field(entry, list, "names")), ""), str) or container.name
+    # `metadata` is JSON in a string: RuntimeContainerMetadata, in Podman's libpod/storage.go.
+    image = _field(_parse_json(_field(entry, str, "metadata")), str, "image-name")
+    return container._replace(name=name, image=image, is_pause=bool(_PODMAN_INFRA.fullmatch(name)))
 
 
 def _in_pod(
@@ -187,10 +209,11 @@ def _in_pod(
     return container._replace(name=pod.container, pod=pod, is_pause=is_pause)
 
 
-def _with_docker_names(container: RunningContainer, spec: Any) -> RunningContainer:
+def _with_docker_names(container: RunningContainer, spec: Any, user: int | None) -> RunningContainer:
     sources = [_field(mount, str, "source") for mount in _field(spec, list, "mounts")]
-    stored = _read_json(f"{docker_directory(container.id, sources)}/config.v2.json")
-    container = container._replace(name=_field(stored, str, "Name").removeprefix("/"))
+    stored = _read_json(f"{docker_directory(container.id, sources)}/config.v2.json", user)
+    name, image = _field(stored, str, "Name").removeprefix("/"), _field(stored, str, "Config", "Image")
+    container = container._replace(name=name, image=image)
     if container.name.startswith("k8s_"):  # cri-dockerd's
         labels = _field(stored, dict, "Config", "Labels")
         return _in_pod(container, labels, _KUBELET_POD, "io.kubernetes.docker.type")
@@ -208,13 +231,23 @@ def _device_paths(spec: Any) -> tuple[str, ...]:
     return (*made, *bound)
 
 
-def _read_json(path: str) -> Any:
-    """Gives the JSON in a file, or None."""
+def _read_json(path: str, user: int | None = 0) -> Any:
+    """Gives the JSON in a file, or None. For any `user` but root, the file must be that user's."""
     try:
         # Unlike a plain open, this does not touch a device that a link leads to.
         with Root("/") as host:
-            return json.loads(host.read(path, limits.SPEC_BYTES))
-    except (OSError, ValueError, RecursionError):
+            fd = host.open_regular(path)
+        owner = os.fstat(fd).st_uid
+        data = read_and_close(fd, path, limits.SPEC_BYTES)
+    except (OSError, ValueError):
+        return None
+    return _parse_json(data) if user in (0, owner) else None
+
+
+def _parse_json(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
         return None
 
 

@@ -54,7 +54,10 @@ def find_holdings(settings: Settings, gpus: tuple[Gpu, ...] | None = None) -> Re
 def _blind_spots(processes: list[Process]) -> list[str]:
     """Says why containers may be missing from the report."""
     if not is_real_root():
-        return ["without root, only your own containers are shown. Run `sudo gpu-runtime-ctl ps` for all."]
+        return [
+            "without root or the node service, only your own containers are shown. "
+            "Run `sudo gpu-runtime-ctl ps` for all."
+        ]
     # The kernel also denies us a process that is being reaped.
     denied = sum(not process.mount_namespace and process.is_running() for process in processes)
     if denied or others_are_hidden():

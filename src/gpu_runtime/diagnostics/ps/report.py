@@ -27,6 +27,15 @@ class RunningContainer(NamedTuple):
     is_pause: bool = False
     device_paths: tuple[str, ...] = ()
     """Where its spec puts device nodes, which need not be in /dev."""
+    image: str = ""
+    owner: int | None = None
+    """The user who started it. A daemon that runs as root does not tell."""
+    since: float | None = None
+    """When its first process started, in seconds since 1970."""
+
+    def without_names(self) -> RunningContainer:
+        """Gives what `sharing.hide-names` leaves of it."""
+        return RunningContainer(self.pid, self.engine, since=self.since)
 
 
 class DriverId(NamedTuple):
