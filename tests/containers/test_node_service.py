@@ -8,12 +8,13 @@ import pytest
 
 from tests.harness.caller import NOBODY
 from tests.harness.fake_runc import read_handover
+from tests.harness.inspection import listed_uuids
 from tests.harness.launchers import install_launcher
 from tests.harness.node_service import NodeService
 from tests.harness.probe import PERMITTED
 from tests.harness.specs import asking_for, gpu_minors
 from tests.harness.waiting import wait_for
-from tests.harness.ways_in import by_cdi, by_hook, publish_cdi_spec
+from tests.harness.ways_in import by_cdi, by_container_cli, by_hook, publish_cdi_spec, take_nvidias_names
 
 pytestmark = [pytest.mark.private, pytest.mark.node("h100-mig")]
 
@@ -102,6 +103,21 @@ def test_a_start_is_right_when_mig_changes_behind_the_services_back(node, serve,
     assert attempt(node.gpus[1].mig_devices[0].uuid) == {1}
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "profiles", [["3g.40gb", "2g.20gb"], ["7g.80gb"], None], ids=["same", "other", "off"]
+)
+def test_a_cdi_spec_that_nobody_renews_opens_no_successor_of_a_mig_device(
+    node, launcher, runtime, run_container, refuse, profiles
+):
+    publish_cdi_spec(launcher)
+    old = node.gpus[1].mig_devices[0]
+    node.set_mig(1, profiles)
+    for name in (old.uuid, "1:0"):
+        assert f"no longer opens {old.uuid}" in refuse(**by_cdi(launcher, runtime, name)).message
+    assert node.gpus[3].mig_devices[0].uuid in listed_uuids(run_container(**by_cdi(launcher, runtime, "3:0")))
+
+
 def test_a_record_that_others_could_have_written_is_not_believed(node, serve, attempt):
     service = serve()
     service.process.send_signal(signal.SIGSTOP)
@@ -181,10 +197,11 @@ def test_a_drain_closes_every_way_in_and_leaves_running_containers(
     node, launcher, runtime, run_container, refuse
 ):
     publish_cdi_spec(launcher)
+    take_nvidias_names(launcher)
     running = run_container(env=asking_for("0"))
     launcher.ctl("drain", "0", "--reason", "fan")
 
-    for way, devices in ((by_hook, "0"), (by_cdi, "0"), (by_cdi, "all")):
+    for way, devices in ((by_hook, "0"), (by_cdi, "0"), (by_cdi, "all"), (by_container_cli, "0")):
         assert "is drained since" in refuse(**way(launcher, runtime, devices)).message
     assert running.open_device(node.gpus[0]) in PERMITTED
     [row] = json.loads(launcher.ctl("ps", "--json").stdout)["holders"]

@@ -12,7 +12,13 @@ from gpu_runtime.cdi.edits import to_cdi
 from gpu_runtime.cdi.schema import VERSIONS
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.node.model import Accelerator, Node, accelerators_of
-from gpu_runtime.plan.devices import accelerator_devices, is_alias, plan_groups
+from gpu_runtime.plan.devices import (
+    MIG_IDENTITIES,
+    accelerator_devices,
+    is_alias,
+    mig_identities,
+    plan_groups,
+)
 from gpu_runtime.plan.edits import Edits, Hook, MountEdit, bind_edit, edits_of, node_edit
 from gpu_runtime.plan.image import Image
 from gpu_runtime.plan.make import make_plan
@@ -63,7 +69,9 @@ def make_spec(
     # Sockets come and go, and a missing source would fail every container. The hook mounts those.
     plan = make_plan(request, (), node._replace(services=()), Image(), settings)
     plan = with_tree(plan, node, settings)
-    hook = Hook("createRuntime", hook_command[0], tuple(hook_command), ("LC_ALL=C.UTF-8",))
+    migs = sorted(mig_identities(node, (one for accelerators in devices.values() for one in accelerators)))
+    env = ("LC_ALL=C.UTF-8", *([f"{MIG_IDENTITIES}={' '.join(migs)}"] if migs else []))
+    hook = Hook("createRuntime", hook_command[0], tuple(hook_command), env)
     common = _NO_FURTHER_GPUS.append(
         node_edits(plan.devices, with_groups=with_groups),
         Edits(mounts=_driver_mounts(plan), hooks=(hook,)),

@@ -11,6 +11,13 @@ from gpu_runtime.plan.image import Image
 from gpu_runtime.plan.model import Device, ProcView
 from gpu_runtime.request.model import Request
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+# A CDI spec's hook has its `mig_identities` in this variable. A flag would break the hook of an older release.
+MIG_IDENTITIES = "GPU_RUNTIME_MIG_DEVICES"
+
 
 def node_paths(node: Node, accelerator: Accelerator) -> list[str]:
     """Lists the nodes that make an accelerator what it is: its GPU's, then those of its MIG instances.
@@ -20,6 +27,12 @@ def node_paths(node: Node, accelerator: Accelerator) -> list[str]:
     gpu, mig = accelerator
     instances = mig_capabilities(gpu, mig) if mig else ()
     return [gpu_path(gpu), *(node.devices.capabilities.get(name, "") for name in instances)]
+
+
+def mig_identities(node: Node, accelerators: Iterable[Accelerator]) -> set[str]:
+    """Spells each MIG device as GPU-NODE,COMPUTE-INSTANCE-NODE,UUID. A new instance can get an old one's nodes."""
+    paths = {one.uuid: node_paths(node, one) for one in accelerators if one.mig}
+    return {f"{nodes[0]},{nodes[-1]},{uuid}" for uuid, nodes in paths.items()}
 
 
 def accelerator_devices(request: Request, node: Node, accelerator: Accelerator) -> list[Device]:
