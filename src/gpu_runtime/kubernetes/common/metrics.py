@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from prometheus_client.core import Metric
 
 if TYPE_CHECKING:
-    from gpu_runtime.kubernetes.common.service import Samples, Service
+    from gpu_runtime.kubernetes.common.service import Service
+    from gpu_runtime.service.metrics import Samples
 
 
 def device_metrics(service: Service) -> Iterator[Metric]:

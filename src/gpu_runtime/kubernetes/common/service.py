@@ -31,12 +31,11 @@ import signal
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import structlog
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.core import Metric
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.settings import Settings
@@ -59,6 +58,7 @@ from gpu_runtime.node.mig.locks import ModeChanges, mode_changes
 from gpu_runtime.node.model import Accelerator, Gpu
 from gpu_runtime.node.nvml.client import nvml_libraries
 from gpu_runtime.service import process, roots
+from gpu_runtime.service.metrics import Samples, ServiceMetrics
 from gpu_runtime.service.status import serve_status
 from gpu_runtime.service.watcher import NodeState, NodeWatcher, Observation
 
@@ -77,11 +77,8 @@ _DRIVER_UNUSABLE = Refusal(
     code="node.no-driver",
 )
 
-Samples = Mapping[tuple[str, ...], int]
-"""A metric's values, by the values of its labels."""
 
-
-class Service(Collector):
+class Service(ServiceMetrics):
     """A long-running process that follows this node's GPUs on behalf of Kubernetes."""
 
     name: str
@@ -372,19 +369,3 @@ class Service(Collector):
     def has_valid_config(self) -> bool:
         """Whether the service's own file, if it has one, is in force."""
         return True
-
-    def gauge(self, name: str, meaning: str, value: int | Samples, *labels: str) -> Metric:
-        return _filled(GaugeMetricFamily(self._metric_name(name), meaning, labels=labels), value)
-
-    def counter(self, name: str, meaning: str, value: int | Samples, *labels: str) -> Metric:
-        return _filled(CounterMetricFamily(self._metric_name(name), meaning, labels=labels), value)
-
-    def _metric_name(self, name: str) -> str:
-        return f"{self.name.replace('-', '_')}_{name}"
-
-
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, value: int | Samples) -> Metric:
-    samples: Samples = {(): value} if isinstance(value, int) else value
-    for labels, number in samples.items():
-        family.add_metric(labels, int(number))
-    return family

@@ -20,7 +20,7 @@ from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN
 from gpu_runtime.kubernetes.common.offered import Listed
 from gpu_runtime.kubernetes.common.ownership import Overlap
 from gpu_runtime.kubernetes.common.selection import select_gpus
-from gpu_runtime.kubernetes.common.service import Samples, Service
+from gpu_runtime.kubernetes.common.service import Service
 from gpu_runtime.kubernetes.device_plugin.allocate import prepare_allocator
 from gpu_runtime.kubernetes.device_plugin.config import Config
 from gpu_runtime.kubernetes.device_plugin.endpoint import Endpoint
@@ -30,6 +30,7 @@ from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
 from gpu_runtime.kubernetes.device_plugin.resources import DevicesById, make_resources
 from gpu_runtime.kubernetes.device_plugin.servicer import Offer, Servicer
 from gpu_runtime.node.model import Gpu
+from gpu_runtime.service.metrics import Samples
 from gpu_runtime.service.watcher import NodeState, Observation
 
 _RETRY_SECONDS = 5

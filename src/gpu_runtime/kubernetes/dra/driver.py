@@ -25,7 +25,7 @@ from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN, DRA_DRIVER, GPU_D
 from gpu_runtime.kubernetes.common.offered import Listed
 from gpu_runtime.kubernetes.common.ownership import Overlap
 from gpu_runtime.kubernetes.common.selection import Selection
-from gpu_runtime.kubernetes.common.service import FAREWELL_SECONDS, Samples, Service
+from gpu_runtime.kubernetes.common.service import FAREWELL_SECONDS, Service
 from gpu_runtime.kubernetes.common.slice_layout import Offer, without_counters
 from gpu_runtime.kubernetes.common.slices import Publisher
 from gpu_runtime.kubernetes.dra.config import Config
@@ -38,6 +38,7 @@ from gpu_runtime.node.health.faults import Fault
 from gpu_runtime.node.health_store import boot_id
 from gpu_runtime.node.mig.control import MigControl
 from gpu_runtime.node.model import Accelerator, Gpu
+from gpu_runtime.service.metrics import Samples
 from gpu_runtime.service.watcher import Observation
 
 # Longer than a restart of the device plugin takes, so that the labels do not change hands at each.
