@@ -115,7 +115,11 @@ class Machine:
             if key.endswith("-root")
         }
         self.write("/etc/gpu-runtime/config.yaml", yaml.safe_dump(roots))
-        self.sh(f"mount --no-mtab --bind /dev {node.config.parent}/dev")
+        # That would hide the simulated kernel's log, so it is carried over.
+        dev, bind = node.config.parent / "dev", "mount --no-mtab --bind"
+        self.sh(
+            f"touch /dev/kmsg; {bind} {dev}/kmsg /dev/kmsg; {bind} /dev {dev}; {bind} /dev/kmsg {dev}/kmsg"
+        )
 
     def exists(self, absolute):
         """A dangling link counts."""
