@@ -202,7 +202,7 @@ def test_no_start_gets_a_wrong_or_failed_device_and_nothing_is_left(
     failures = [(case, run.exception()) for case, run in zip(cases, runs, strict=True) if run.exception()]
     outcomes = Counter(run.result() for run in runs if not run.exception())
     print(f"{STARTS} starts, {len(failures)} failures: {dict(outcomes)}, {dict(chaos.counts)}")
-    assert not failures
+    assert not failures, "\n".join(f"{case.way.__name__} {case.devices}: {error}" for case, error in failures)
     assert outcomes["refused"] and outcomes["granted in part"]
     assert not any(map(chaos.stored, range(4)))
     leaks.assert_no_process_since(processes)
