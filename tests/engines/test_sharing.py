@@ -34,14 +34,18 @@ COMPOSE = REPOSITORY / ".tools/engines/compose/usr/bin/docker-compose"
 UUID = r"GPU-[0-9a-f-]{36}"
 
 # A runtime that is ours, but has its `create` killed KILL_AFTER seconds in, whether that is still us or runc by then.
+# With KILL_IN=runc that counts from the grant, so that the later steps are reached on a busy machine too.
 # After a failure conmon waits for a word on stderr, and without one Podman takes four minutes to give up.
 DOOMED = "/usr/local/bin/doomed"
 DOOMED_SCRIPT = f"""#!/bin/sh
 for word; do
-    [ "$last" != --bundle ] || delay=$(sed -n 's/.*"KILL_AFTER=\\([0-9.]*\\)".*/\\1/p' "$word/config.json")
+    [ "$last" != --bundle ] || spec=$word/config.json
     last=$word
 done
-[ -z "$delay" ] || (sleep "$delay"; kill -KILL $$ 2>/dev/null && echo killed >&2) </dev/null >/dev/null &
+[ -z "$spec" ] || (
+    while grep -q KILL_IN=runc "$spec" && ! grep -q gpuRuntimeGrant "$spec" && kill -0 $$; do sleep 0.02; done
+    sleep "$(sed -n 's/.*"KILL_AFTER=\\([0-9.]*\\)".*/\\1/p' "$spec")" && kill -KILL $$ && echo killed >&3
+) </dev/null 3>&2 >/dev/null 2>&1 &
 exec {LAUNCHER} "$@"
 """
 # The kernel is the judge, not our store: the first process locks a file for each of its GPUs until it is dead.
@@ -259,9 +263,9 @@ def test_starts_that_are_killed_never_share_a_gpu_and_leave_no_hold(server, with
         chance, name = random.Random(f"{with_service}{number}"), f"soak{number}"
         engine = chance.choice([server.docker, server.podman])
         options = ["--volume=/run/locks:/locks:ro", f"--volume={flock}:/flock:ro"]
-        if is_doomed := chance.random() < 0.5:
+        if doomed_in := chance.choice(["", "", "create", "runc"]):
             options += ["--runtime", "doomed" if engine is server.docker else DOOMED]
-            options += [f"--env=KILL_AFTER={0.02 * 100 ** chance.random():.3f}"]
+            options += [f"--env=KILL_IN={doomed_in}", f"--env=KILL_AFTER={0.02 * 100 ** chance.random():.3f}"]
         devices = f"any:{chance.choice([1, 1, 2, 3])}"
         client = server.launch(engine, name, devices, *options, command=LOCK_ITS_GPUS)
         said = client.stdout.readline()
@@ -273,8 +277,8 @@ def test_starts_that_are_killed_never_share_a_gpu_and_leave_no_hold(server, with
             return "killed while running" if said.startswith("killed") else "exited"
         if " free: " in said:
             return "refused"
-        assert is_doomed and "shares" not in said and "gpu-runtime: " not in said, said
-        return "killed in create"
+        assert doomed_in and "shares" not in said and "gpu-runtime: " not in said, said
+        return f"killed in {doomed_in}"
 
     record = node.root / "run/gpu-runtime-node/record.json"
     service = with_service and Daemon(machine, [CTL, "serve"], ready=["test", "-e", record])
