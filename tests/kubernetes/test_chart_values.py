@@ -22,6 +22,7 @@ POOLS = {
     "split": {"config": {"flags": {"migStrategy": "mixed"}}},
     "cdi": {"env": {"DEVICE_LIST_STRATEGY": "cdi-cri"}},
     "claims": {"service": "dra"},
+    "managed": {"migManager": True},
     "bare": {"service": "none"},
 }
 
@@ -29,7 +30,15 @@ POOLS = {
 @pytest.fixture(scope="module")
 def objects():
     on = {"enabled": True, "labels": {"release": "prometheus"}}
-    return render({"pools": POOLS, "podMonitor": on, "alerts": on, "pluginConfigs": {"four": SLICING}})
+    return render(
+        {
+            "pools": POOLS,
+            "podMonitor": on,
+            "alerts": on,
+            "pluginConfigs": {"four": SLICING},
+            "migLayouts": {"off": [{"devices": "all", "mig-enabled": False}]},
+        }
+    )
 
 
 def pod_spec(daemon_set):
@@ -64,6 +73,7 @@ def test_a_nodes_labels_choose_what_runs_there(objects, labels, expected):
     [
         ("gpu-device-plugin", False, False),
         ("gpu-device-plugin-split", True, False),
+        ("gpu-device-plugin-managed", True, False),
         ("gpu-device-plugin-cdi", False, True),
         ("gpu-dra-driver-claims", True, True),
     ],
@@ -113,6 +123,7 @@ def test_monitoring_is_optional_and_takes_the_operators_labels(objects):
         ({"pools": {"A_b": {}}}, "A_b"),
         ({"pools": {"a": {"config": {"timeSlicing": {}}}}}, "timeSlicing"),
         ({"pools": {"a": {"match": ["x"]}, "b": {"match": ["x"]}}}, "a and b both match"),
+        ({"pools": {"a": {"dynamicMig": True}}}, "needs the DRA driver"),
         ({"pools": {"default": {"match": ["x"]}}}, "takes no `match`"),
         ({"pools": {"a": {"service": "dra", "config": SLICING}}}, "that pool's service is dra"),
     ],

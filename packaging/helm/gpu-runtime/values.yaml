@@ -43,12 +43,19 @@ pools:
   #   # The plugin's file, in the format of NVIDIA's plugin.
   #   config:
   #     sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}
+  #   # Give each node the MIG layout that its label nvidia.com/mig.config names.
+  #   migManager: false
+  #   # With dra: make MIG devices as claims ask for them.
+  #   dynamicMig: false
   #   # Further flags and variables for the service.
   #   args: []
   #   env: {}
 
 # Further files for the plugin, by name. A node chooses one with the label nvidia.com/device-plugin.config.
 pluginConfigs: {}
+
+# For pools with migManager: layouts besides the stock ones, as under `mig-configs` in mig-parted's file.
+migLayouts: {}
 
 # For the device plugin and the DRA driver.
 services:

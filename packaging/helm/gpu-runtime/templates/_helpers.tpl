@@ -106,6 +106,9 @@ and `nodes`, its requirements on a node's labels. One label chooses the pool, so
   {{- if and $pool.config (ne $service "plugin") }}
     {{- fail (printf "pools.%s.config is a file for the device plugin, but that pool's service is %s. Remove it." $name $service) }}
   {{- end }}
+  {{- if and $pool.dynamicMig (ne $service "dra") }}
+    {{- fail (printf "pools.%s.dynamicMig needs the DRA driver. Give that pool `service: dra`." $name) }}
+  {{- end }}
   {{- if ne $service "none" }}
     {{- $_ := set $pools $daemonSet (merge (dict "service" $service "nodes" $nodes) $pool) }}
   {{- end }}

@@ -11,6 +11,7 @@
 What a pool's service must be given, as YAML. Takes: root, pool.
   cdi: it writes CDI specs, and so needs the driver's paths on the host.
   mig: it must see MIG devices that are made after its pod starts.
+  migConfig: it makes them.
 */}}
 {{- define "gpu-runtime.needs" -}}
 {{- $env := .pool.env | default dict }}
@@ -21,9 +22,11 @@ What a pool's service must be given, as YAML. Takes: root, pool.
   {{- $lists = append $lists (dig "flags" "plugin" "deviceListStrategy" "" .) }}
   {{- $migs = append $migs (dig "flags" "migStrategy" "" .) }}
 {{- end }}
+{{- $migConfig := or .pool.migManager .pool.dynamicMig false }}
 {{- $dra := eq .pool.service "dra" -}}
 cdi: {{ or $dra (toJson $lists | contains "cdi-") }}
-mig: {{ or $dra (toJson $migs | regexMatch "single|mixed") }}
+mig: {{ or $dra $migConfig (toJson $migs | regexMatch "single|mixed") }}
+migConfig: {{ $migConfig }}
 {{- end }}
 
 {{/* gpu-runtime's configuration inside a pod that writes CDI specs: the node's, less the host's own paths. */}}
@@ -44,6 +47,7 @@ mig: {{ or $dra (toJson $migs | regexMatch "single|mixed") }}
 {{- $faults := clean (print (get $values.runtime "host-root") "/run/gpu-runtime-node/faults") }}
 {{- $kubelet := dig "kubernetes" "root-dir" "/var/lib/kubelet" $values.runtime | clean }}
 {{- $kubeletInPod := ternary $kubelet "/var/lib/kubelet" $dra }}
+{{- $layouts := and .pool.migManager $values.migLayouts }}
 {{- $annotations := deepCopy $values.podAnnotations }}
 {{- if $needs.cdi }}
   {{- $_ := set $annotations "gpu-runtime/config" (include "gpu-runtime.podConfig" .root | sha256sum | trunc 16) }}
@@ -103,6 +107,15 @@ spec:
             - {{ print "--dev-root=" . | quote }}
             {{- end }}
             {{- end }}
+            {{- if .pool.dynamicMig }}
+            - --dynamic-mig=true
+            {{- end }}
+            {{- if .pool.migManager }}
+            - --mig-manager=true
+            {{- end }}
+            {{- if $layouts }}
+            - --mig-config-file=/etc/gpu-mig-layouts/config.yaml
+            {{- end }}
             {{- range .pool.args }}
             - {{ . | quote }}
             {{- end }}
@@ -130,6 +143,10 @@ spec:
             {{- if $needs.mig }}
             # To see MIG devices that are made after the pod starts.
             - name: NVIDIA_MIG_MONITOR_DEVICES
+              value: all
+            {{- end }}
+            {{- if $needs.migConfig }}
+            - name: NVIDIA_MIG_CONFIG_DEVICES
               value: all
             {{- end }}
             {{- range $name, $value := .pool.env }}
@@ -203,6 +220,11 @@ spec:
               mountPath: /etc/gpu-runtime
               readOnly: true
             {{- end }}
+            {{- if $layouts }}
+            - name: mig-layouts
+              mountPath: /etc/gpu-mig-layouts
+              readOnly: true
+            {{- end }}
             - name: state
               mountPath: /run/gpu-runtime
             - name: faults
@@ -245,6 +267,10 @@ spec:
         # Below the host's data-dir.
         - name: drains
           hostPath: {path: {{ clean (print (get $values.runtime "data-dir" | default "/var/lib/gpu-runtime") "/drains") | quote }}, type: DirectoryOrCreate}
+        {{- if $layouts }}
+        - name: mig-layouts
+          configMap: {name: gpu-mig-layouts}
+        {{- end }}
         {{- if not $dra }}
         - name: config
           configMap: {name: {{ .name }}}
