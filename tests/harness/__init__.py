@@ -31,6 +31,7 @@ Seeing what happened
     inspection       which GPUs and which driver a container really has
     parity           what each way in must give, and how the ways are meant to differ
     leaks            the processes, mounts and cgroups that were left behind
+    mig_trap         kills the DRA driver at a chosen step of dynamic MIG
     waiting          waits for something that happens in another process
     metrics          reads a service's /metrics
 

@@ -15,6 +15,8 @@ from tests.harness.waiting import wait_for
 DRIVER = CTL.with_name("gpu-dra-driver")
 OVERLAY = REPOSITORY / "packaging/kubernetes/dra"
 NAMESPACE = "kube-system"
+FAULTS = "run/gpu-runtime-node/faults"
+ENFORCE = {"kubernetes": {"allocation-policy": "enforce", "exempt-namespaces": [NAMESPACE]}}
 RESOURCES = "/apis/resource.k8s.io/v1"
 
 _STATUS_ADDRESS = "127.0.0.1:9401"
@@ -110,6 +112,11 @@ class Claims:
             self.cluster.api("POST", f"{collection}?fieldValidation=Strict", each)
             self._created.append((collection, name))
         return pods
+
+    def delete(self, pod):
+        """Gracefully, and without waiting."""
+        self._created.remove(tuple(pod.path.rsplit("/", 1)))
+        self.cluster.api("DELETE", pod.path)
 
     def delete_all(self):
         """Gracefully, since a pod then stays until the driver has unprepared its claims."""

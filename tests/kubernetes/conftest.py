@@ -4,12 +4,28 @@ Each test finds it with no pod and no plugin, on the simulated node that the mar
 choose.
 """
 
-import pytest
+import copy
 
+import pytest
+import yaml
+
+from gpu_runtime import __version__
 from tests.harness import cgroups
+from tests.harness.archives import write_archive
+from tests.harness.claims import (
+    DRIVER,
+    ENFORCE,
+    FAULTS,
+    NAMESPACE,
+    OVERLAY,
+    Claims,
+    apply,
+    write_account_kubeconfig,
+)
 from tests.harness.cluster import Cluster
 from tests.harness.machines import Machine
 from tests.harness.plugin_image import build_plugin_image
+from tests.harness.waiting import wait_for
 from tests.harness.worker import need_programs
 
 _TIMING = "seconds "
@@ -40,6 +56,65 @@ def cluster(_shared_cluster, node):
 @pytest.fixture(scope="session")
 def plugin_image(in_sandbox, session_dir, image):
     return build_plugin_image(image, session_dir / "plugin-image")
+
+
+@pytest.fixture(scope="module")
+def overlay(_shared_cluster):
+    return list(yaml.safe_load_all(_shared_cluster.kubectl("kustomize", OVERLAY)))
+
+
+@pytest.fixture(scope="module")
+def kubeconfig(_shared_cluster, overlay):
+    """Of the overlay's service account. Most tests run the driver on the host, where it starts sooner."""
+    apply(_shared_cluster, [each for each in overlay if each["kind"] != "DaemonSet"])
+    yield write_account_kubeconfig(_shared_cluster)
+    _shared_cluster.kubectl("delete", "--ignore-not-found", "--kustomize", OVERLAY)
+
+
+@pytest.fixture
+def claims(cluster, kubeconfig):
+    claims = Claims(cluster, kubeconfig)
+    yield claims
+    claims.close()
+
+
+@pytest.fixture
+def change_pod_spec():
+    """A module overrides it to change the pod of `daemon_set`."""
+    return lambda spec: None
+
+
+@pytest.fixture
+def daemon_set(cluster, node, overlay, claims, plugin_image, change_pod_spec):
+    """The overlay's, with the changes that this node and this cluster need. Gives its pod."""
+    names = {f"localhost/gpu-device-plugin:{__version__}": ()}
+    cluster.load(write_archive(plugin_image, plugin_image.with_suffix(".dra.tar"), names))
+    cluster.configure(ENFORCE)
+    (manifest,) = (
+        copy.deepcopy(each)
+        for each in overlay
+        if (each["kind"], each["metadata"]["name"]) == ("DaemonSet", DRIVER.name)
+    )
+    spec = manifest["spec"]["template"]["spec"]
+    (container,) = spec["containers"]
+    volumes = {each["name"]: each for each in spec["volumes"]}
+    (variable,) = (each for each in container["env"] if each["name"] == "HOST_DRIVER_ROOT")
+    volumes["driver-root"]["hostPath"]["path"] = variable["value"] = str(node.driver_root)
+    volumes["host-root"]["hostPath"]["path"] = str(node.root)
+    volumes["faults"]["hostPath"]["path"] = str(node.root / FAULTS)
+    spec["hostNetwork"] = True  # so that its metrics are where `claims` reads them
+    change_pod_spec(spec)
+
+    def events():
+        return cluster.kubectl("events", "-n", NAMESPACE)
+
+    apply(cluster, [manifest])
+    yield wait_for(lambda: cluster.pods_in(NAMESPACE), events)[0]
+    try:
+        claims.delete_all()
+    finally:
+        cluster.kubectl("delete", "daemonset", "-n", NAMESPACE, DRIVER.name)
+        wait_for(lambda: not cluster.pods_in(NAMESPACE), events)
 
 
 @pytest.fixture

@@ -4,19 +4,14 @@ import copy
 import errno
 
 import pytest
-import yaml
 
-from gpu_runtime import __version__
-from tests.harness.archives import write_archive
 from tests.harness.claims import (
     DRIVER,
-    NAMESPACE,
-    OVERLAY,
-    Claims,
+    ENFORCE,
+    FAULTS,
     Container,
     apply,
     example,
-    write_account_kubeconfig,
 )
 from tests.harness.cluster import GPU, PLUGIN
 from tests.harness.control_plane import running
@@ -24,29 +19,6 @@ from tests.harness.inspection import held_gpus, listed_uuids
 from tests.harness.probe import PERMITTED
 from tests.harness.waiting import wait_for
 from tests.kubernetes.packaged_ps import assert_same_without_grpc
-
-FAULTS = "run/gpu-runtime-node/faults"
-ENFORCE = {"kubernetes": {"allocation-policy": "enforce", "exempt-namespaces": [NAMESPACE]}}
-
-
-@pytest.fixture(scope="module")
-def overlay(_shared_cluster):
-    return list(yaml.safe_load_all(_shared_cluster.kubectl("kustomize", OVERLAY)))
-
-
-@pytest.fixture(scope="module")
-def kubeconfig(_shared_cluster, overlay):
-    """Of the overlay's service account. Most tests run the driver on the host, where it starts sooner."""
-    apply(_shared_cluster, [each for each in overlay if each["kind"] != "DaemonSet"])
-    yield write_account_kubeconfig(_shared_cluster)
-    _shared_cluster.kubectl("delete", "--ignore-not-found", "--kustomize", OVERLAY)
-
-
-@pytest.fixture
-def claims(cluster, kubeconfig):
-    claims = Claims(cluster, kubeconfig)
-    yield claims
-    claims.close()
 
 
 def devices_of(node):
@@ -275,38 +247,6 @@ def test_a_gpu_moves_from_the_plugin_to_the_driver_only_when_its_pod_has_gone(cl
 
     pod.delete()
     claims.wait_for_published(node.gpus)
-
-
-@pytest.fixture
-def daemon_set(cluster, node, overlay, claims, plugin_image):
-    """The overlay's, with the changes that this node and this cluster need. Gives its pod."""
-    names = {f"localhost/gpu-device-plugin:{__version__}": ()}
-    cluster.load(write_archive(plugin_image, plugin_image.with_suffix(".dra.tar"), names))
-    cluster.configure(ENFORCE)
-    (manifest,) = (
-        copy.deepcopy(each)
-        for each in overlay
-        if (each["kind"], each["metadata"]["name"]) == ("DaemonSet", DRIVER.name)
-    )
-    spec = manifest["spec"]["template"]["spec"]
-    (container,) = spec["containers"]
-    volumes = {each["name"]: each for each in spec["volumes"]}
-    (variable,) = (each for each in container["env"] if each["name"] == "HOST_DRIVER_ROOT")
-    volumes["driver-root"]["hostPath"]["path"] = variable["value"] = str(node.driver_root)
-    volumes["host-root"]["hostPath"]["path"] = str(node.root)
-    volumes["faults"]["hostPath"]["path"] = str(node.root / FAULTS)
-    spec["hostNetwork"] = True  # so that its metrics are where `claims` reads them
-
-    def events():
-        return cluster.kubectl("events", "-n", NAMESPACE)
-
-    apply(cluster, [manifest])
-    yield wait_for(lambda: cluster.pods_in(NAMESPACE), events)[0]
-    try:
-        claims.delete_all()
-    finally:
-        cluster.kubectl("delete", "daemonset", "-n", NAMESPACE, DRIVER.name)
-        wait_for(lambda: not cluster.pods_in(NAMESPACE), events)
 
 
 @pytest.mark.private
