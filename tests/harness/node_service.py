@@ -20,7 +20,9 @@ class NodeService:
         self.spec = launcher.directory / "cdi/gpu-runtime.yaml"
         self.record = node.root / "run/gpu-runtime-node/record.json"
         self.log = launcher.directory / "service.log"
-        launcher.configure({"cdi-spec-dirs": [str(self.spec.parent)]})
+        # Not at a restart: a start that is under way could find the file empty while it is rewritten.
+        if yaml.safe_load(launcher.config.read_text()).get("cdi-spec-dirs") != [str(self.spec.parent)]:
+            launcher.configure({"cdi-spec-dirs": [str(self.spec.parent)]})
         env = Caller().environment() | {"GPU_RUNTIME_CONFIG": str(launcher.config)}
         with self.log.open("w") as log:
             command = [CTL, "serve", "--hook-path", launcher.hook, *flags]
