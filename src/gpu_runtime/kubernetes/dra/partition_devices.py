@@ -14,7 +14,6 @@ from gpu_runtime.node.mig.model import Engines, Partitioning, Placement
 from gpu_runtime.node.mig.planner import can_coexist
 from gpu_runtime.node.model import Accelerator, Gpu
 
-_HOPPER = 9  # NVML_DEVICE_ARCH_HOPPER, the first whose mode changes without a reset
 # In the order of Engines.
 _CAPACITIES = ("multiprocessors", "copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines")
 
@@ -24,11 +23,6 @@ class Partitionable(NamedTuple):
 
     devices: list[SliceDevice]
     counter_set: dict[str, Any]
-
-
-def is_partitionable(gpu: Partitioning) -> bool:
-    """Whether instances can be made on demand. An Ampere's mode is never changed, since that takes a reset."""
-    return bool(gpu.profiles) and (gpu.enabled or gpu.architecture >= _HOPPER)
 
 
 def describe_partitions(

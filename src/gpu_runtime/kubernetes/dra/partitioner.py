@@ -32,6 +32,7 @@ from gpu_runtime.node.mig.model import Partitioning, Placement, Step, step_to_fi
 from gpu_runtime.node.mig.planner import can_coexist
 from gpu_runtime.node.model import Gpu
 
+_HOPPER = 9  # NVML_DEVICE_ARCH_HOPPER, the first whose mode changes without a reset
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 300
 
 
@@ -236,7 +237,15 @@ class Partitioner:
         return now, settled
 
 
+def is_partitionable(gpu: Partitioning) -> bool:
+    """Whether instances can be made on demand. An Ampere's mode is never changed, since that takes a reset."""
+    return bool(gpu.profiles) and (gpu.enabled or gpu.architecture >= _HOPPER)
+
+
 def _check_room(gpu: Gpu, now: Partitioning, placements: Sequence[Placement]) -> None:
+    if not is_partitionable(now):
+        cure = "Create the pod and its claim again."
+        raise Refusal(f"GPU {gpu.index} has left MIG mode", cure=cure, code="kubernetes.unknown-device")
     present = [instance.placement for instance in now.instances]
     for index, placement in enumerate(placements):
         others = [*present, *placements[:index]]

@@ -12,8 +12,8 @@ from gpu_runtime.base.errors import Refusal
 from gpu_runtime.kubernetes.common.ownership import Ownership
 from gpu_runtime.kubernetes.common.selection import Selection, select_gpus
 from gpu_runtime.kubernetes.dra.devices import SliceDevice, describe
-from gpu_runtime.kubernetes.dra.partition_devices import describe_partitions, is_partitionable
-from gpu_runtime.kubernetes.dra.partitioner import Partitioner, Survey
+from gpu_runtime.kubernetes.dra.partition_devices import describe_partitions
+from gpu_runtime.kubernetes.dra.partitioner import Partitioner, Survey, is_partitionable
 from gpu_runtime.node import procfs
 from gpu_runtime.node.mig.control import MigControl
 from gpu_runtime.node.model import Gpu, accelerators_of
