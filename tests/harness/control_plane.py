@@ -210,6 +210,8 @@ class ControlPlane:
             f"--audit-policy-file={directory}/audit.json",
             f"--audit-log-path={self.audit_log}",
             *self.gate_flags,
+            # With DRADeviceTaints, the scheduler does nothing until it has listed this API's DeviceTaintRules.
+            f"--runtime-config=resource.k8s.io/v1alpha3={any('Taints' in flag for flag in self.gate_flags)}".lower(),
             "--allow-privileged",
             "--kubelet-preferred-address-types=InternalIP",
             "--service-cluster-ip-range=203.0.113.0/24",

@@ -26,7 +26,14 @@ def deploy(cluster, _loaded_image):
     applied = []
 
     def deploy(name):
-        cluster.configure({"kubernetes": {"allocation-policy": "enforce", "exempt-namespaces": [NAMESPACE]}})
+        cluster.configure(
+            {
+                "kubernetes": {
+                    "allocation-policy": "enforce",
+                    "exempt-workloads": [f"{NAMESPACE}/gpu-device-plugin"],
+                }
+            }
+        )
         cluster.wait_for_allocatable({})
         applied.append(MANIFESTS / name)
         result = cluster.call(
@@ -45,7 +52,7 @@ def deploy(cluster, _loaded_image):
     wait_for(lambda: not cluster.pods_in(NAMESPACE), lambda: cluster.kubectl("events", "-n", NAMESPACE))
 
 
-def test_the_base_serves_pods_while_only_its_own_namespace_is_exempt(cluster, node, deploy):
+def test_the_base_serves_pods_while_only_its_own_daemon_set_is_exempt(cluster, node, deploy):
     plugin = deploy("base")
     cluster.wait_for_allocatable({GPU: 8})
 

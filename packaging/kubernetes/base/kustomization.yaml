@@ -13,8 +13,8 @@
 # overlay.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-# The plugin sees every GPU and is allocated none. So a node that enforces allocations must list this namespace
-# under kubernetes.exempt-namespaces in /etc/gpu-runtime/config.yaml.
+# The plugin sees every GPU and is allocated none. So a node that enforces allocations must list
+# kube-system/gpu-device-plugin under kubernetes.exempt-workloads in /etc/gpu-runtime/config.yaml.
 namespace: kube-system
 resources:
   - runtime-class.yaml

@@ -5,8 +5,8 @@
 # The plugin's image holds both programs. Build packaging/Containerfile, and name the result under `images`.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-# The driver sees every GPU and is allocated none. So a node that enforces allocations must list this namespace
-# under kubernetes.exempt-namespaces in /etc/gpu-runtime/config.yaml.
+# The driver sees every GPU and is allocated none. So a node that enforces allocations must list
+# kube-system/gpu-dra-driver under kubernetes.exempt-workloads in /etc/gpu-runtime/config.yaml.
 namespace: kube-system
 resources:
   - ../base
