@@ -93,24 +93,3 @@ def test_compat32_adds_a_second_set_in_a_directory_of_its_own(
         assert container.sh(f"probe32 dlopen {prefix}libcuda.so.1").split()[1] == node.driver_version
     for prefix in ("", f"{directory64}/"):
         assert driver_version(container, f"{prefix}libcuda.so.1") == node.driver_version
-
-
-@pytest.mark.private
-@pytest.mark.parametrize(
-    ("name", "path", "text"),
-    [
-        ("WSL2", "dev/dxg", ""),
-        ("WSL2", "usr/lib/wsl/lib/libdxcore.so", ""),
-        ("Tegra", "sys/devices/soc0/family", "Tegra\n"),
-        ("Tegra", "etc/nv_tegra_release", "# R36 (release)\n"),
-    ],
-)
-@pytest.mark.matrix
-def test_wsl2_and_tegra_are_not_supported_yet(node, refuse, name, path, text):
-    node.load_driver(None)
-    (node.root / path).parent.mkdir(parents=True, exist_ok=True)
-    (node.root / path).write_text(text)
-
-    message = refuse(env=asking_for("all")).message
-
-    assert name in message and "not supported yet" in message

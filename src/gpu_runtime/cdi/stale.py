@@ -61,6 +61,8 @@ def _host_problems(edits: dict[str, Any], node: Node | None) -> Iterator[str]:
 
 def _driver_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
     """Checks a spec for NVIDIA's GPUs against the loaded driver."""
+    if node.devices.by_gpu:
+        return  # Only the Linux driver has its version in its files' names, and always needs nvidia-uvm.
     common = spec.get("containerEdits", {})
     sources = [mount["hostPath"] for mount in common.get("mounts", ())]
     for name, _, version in (os.path.basename(source).partition(".so.") for source in sources):

@@ -33,7 +33,7 @@ class View(NamedTuple):
 
 def read_view(view: ProcView, image: Image) -> View | None:
     """Reads the planned files from the host's procfs. Gives None if the container has no procfs that we may cover."""
-    procfs = image.volume_over(PROC_DIR)
+    procfs = image.volume_over(PROC_DIR) if view.source else None
     has_procfs = (
         procfs and procfs.destination == "/proc" and procfs.filesystem == "proc" and not procfs.keep_whole
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 
-from gpu_runtime.base.errors import Refusal
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.node import health_store, platforms
@@ -63,17 +62,8 @@ def load_node(
     cache says, and brings the host's faults up to date.
     To leave the caches out altogether, pass `cache.without_caches(settings)`.
     """
-    platform = platforms.choose_platform(settings)
-    if platform.build_node is None:
-        raise platforms.refusal_of(platform)
     asked_at = time.monotonic()
-    try:
-        node = platform.build_node(settings, scope, warnings, change_host, fresh)
-    except Refusal as refusal:
-        # Tegra has a module called nvidia too, so it can pass for another platform until something fails.
-        if refusal.step == "node" and (unsupported := platforms.unsupported_platform(settings)):
-            raise unsupported from refusal
-        raise
+    node = platforms.choose_platform(settings).build_node(settings, scope, warnings, change_host, fresh)
     return node._replace(gpus=_judged(node.gpus, settings, scope, asked_at if fresh else None))
 
 

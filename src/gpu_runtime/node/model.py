@@ -4,6 +4,13 @@ from __future__ import annotations
 
 from gpu_runtime.base.values import NamedTuple
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from gpu_runtime.config.settings import Settings
+    from gpu_runtime.node.load import Scope
+
 
 class Brand(NamedTuple):
     """How NVIDIA's programs spell one of NVML's brands."""
@@ -234,6 +241,14 @@ class Devices(NamedTuple):
     """Paths of cap nodes, by the driver's names: config, monitor, gpu0/gi1/access, gpu0/gi1/ci0/access."""
     features: dict[str, tuple[str, ...]]
     """Paths, by feature."""
+    by_gpu: dict[int, tuple[str, ...]] = {}  # noqa: RUF012
+    """By index, all the paths of each GPU that is not /dev/nvidia<minor>. The first tells a container that has it."""
+    control: tuple[str, ...] = ("/dev/nvidiactl",)
+    """The paths that every GPU container gets, even with no GPU."""
+
+    def paths_of(self, gpu: Gpu) -> tuple[str, ...]:
+        """Gives the paths that a container needs to use this GPU, whatever its capabilities."""
+        return self.by_gpu.get(gpu.index) or (gpu_path(gpu),)
 
 
 class Node(NamedTuple):
@@ -246,7 +261,19 @@ class Node(NamedTuple):
     services: tuple[DriverFile, ...]
     """Sockets and files that come and go while the driver stays."""
     proc_dir: str
-    """The host's /proc/driver/nvidia."""
+    """The host's /proc/driver/nvidia. It is empty on a platform whose containers get no view of that."""
+
+
+class Platform(NamedTuple):
+    """A kind of host. Each file of `platforms` has one, as PLATFORM."""
+
+    name: str
+    build_node: Callable[[Settings, Scope, list[str], bool, bool], Node]
+    """Takes the arguments of `load.load_node`. Doctor reports its refusal or its warnings."""
+    find_driver: Callable[[Settings], Driver | None]
+    """Gives the driver's files without waking a GPU, or None if no driver is loaded. It may refuse."""
+    fingerprint: Callable[[Settings], object] = lambda _: None
+    """Gives a value that changes with the GPUs or their nodes. Services poll it, with `find_driver`."""
 
 
 def gpu_path(gpu: Gpu | ProcfsGpu) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.node import procfs
-from gpu_runtime.node.devices import CONTROL, MODESET, UVM
-from gpu_runtime.node.model import Accelerator, Node, gpu_path, imex_path, mig_capabilities
+from gpu_runtime.node.devices import MODESET, UVM
+from gpu_runtime.node.model import Accelerator, Node, imex_path, mig_capabilities
 from gpu_runtime.plan.image import Image
 from gpu_runtime.plan.model import Device, ProcView
 from gpu_runtime.request.model import Request
@@ -26,7 +26,13 @@ def node_paths(node: Node, accelerator: Accelerator) -> list[str]:
     """
     gpu, mig = accelerator
     instances = mig_capabilities(gpu, mig) if mig else ()
-    return [gpu_path(gpu), *(node.devices.capabilities.get(name, "") for name in instances)]
+    return [*node.devices.paths_of(gpu), *(node.devices.capabilities.get(name, "") for name in instances)]
+
+
+def telling_paths(node: Node, accelerator: Accelerator) -> list[str]:
+    """Lists the nodes by which to tell that a container was given an accelerator. A GPU's others may come and go."""
+    paths = node_paths(node, accelerator)
+    return paths if accelerator.mig else paths[:1]
 
 
 def mig_identities(node: Node, accelerators: Iterable[Accelerator]) -> set[str]:
@@ -45,10 +51,12 @@ def accelerator_devices(request: Request, node: Node, accelerator: Accelerator) 
             cure="Try again.",
             code="plan.mig-changed",
         )
-    parts = ("the parent of ", "the GPU instance of ", "the compute instance of ") if mig else ("",)
+    parts = (
+        ("the parent of ", "the GPU instance of ", "the compute instance of ") if mig else ("",) * len(paths)
+    )
     found = [Device(nodes[path], part + label) for path, part in zip(paths, parts, strict=True)]
     if request.wants_graphics and (mig is None or "gfx" in mig.profile):
-        for path in node.devices.drm[gpu.bus_id]:
+        for path in node.devices.drm.get(gpu.bus_id, ()):
             kind = "render" if "render" in path else "card"
             # The host has a link here. A spec cannot put links in /dev, so the container gets a second node.
             alias = nodes[path]._replace(path=f"/dev/dri/by-path/pci-{gpu.bus_id}-{kind}")
@@ -58,7 +66,7 @@ def accelerator_devices(request: Request, node: Node, accelerator: Accelerator) 
 
 def shared_devices(request: Request, node: Node) -> list[Device]:
     """Gives the driver's nodes that belong to no one GPU, as far as the request's capabilities need them."""
-    wanted = {CONTROL: "every GPU container"}
+    wanted = dict.fromkeys(node.devices.control, "every GPU container")
     if request.wants_compute:
         wanted |= dict.fromkeys(UVM, "CUDA's unified memory")
     if request.wants_graphics:

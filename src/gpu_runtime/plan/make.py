@@ -52,9 +52,11 @@ def make_plan(
         path = f"{image.env.get('PATH', _DEFAULT_PATH)}:{directory}/bin"
         env.append(Variable("PATH", path, f"/usr/bin cannot be used: {obstacle}"))
 
-    if request.wants_graphics and (obstacle := image.obstacle(EGL_PROFILE)):
+    # The profile names GPUs by their minors, which only the Linux driver's own nodes have.
+    limits_graphics = request.wants_graphics and not node.devices.by_gpu
+    if limits_graphics and (obstacle := image.obstacle(EGL_PROFILE)):
         warnings.append(f"the container does not get {EGL_PROFILE}: {obstacle}.")
-    elif request.wants_graphics:
+    elif limits_graphics:
         # The profile is not in the rootfs, which another container, with other GPUs, may share.
         content = egl_profile([gpu.minor for gpu, _ in accelerators])
         profile = Text(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpu_runtime.base.errors import Refusal, listed
 from gpu_runtime.node.model import BRANDS, Accelerator, Gpu, Node, accelerators_of, nvml_bus_id
-from gpu_runtime.plan.devices import node_paths
+from gpu_runtime.plan.devices import telling_paths
 from gpu_runtime.request.ids import cannot_choose
 from gpu_runtime.request.model import DeviceId, Request
 from gpu_runtime.request.requirements import Facts, check_requirement
@@ -93,7 +93,7 @@ def index_by_name(gpus: tuple[Gpu, ...]) -> dict[str, Accelerator]:
 
 def _ids_behind(paths: frozenset[str], node: Node) -> tuple[DeviceId, ...]:
     """Names the accelerators whose nodes are all among `paths`. A GPU's MIG devices stand in for it."""
-    present = [found for found in accelerators_of(node.gpus) if paths.issuperset(node_paths(node, found))]
+    present = [found for found in accelerators_of(node.gpus) if paths.issuperset(telling_paths(node, found))]
     split = {found.gpu for found in present if found.mig}
     # A GPU's DRM nodes come with the whole GPU, or else only with a graphics instance.
     with_drm = {gpu for gpu in split if paths.intersection(node.devices.drm.get(gpu.bus_id, ()))}

@@ -22,13 +22,13 @@ from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux import files, uevents
 from gpu_runtime.node import procfs
-from gpu_runtime.node.cache import load_driver
 from gpu_runtime.node.devices import UVM, create_nodes, existing_node
 from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import Driver, Gpu, Links, Node
 from gpu_runtime.node.modules import load_module
 from gpu_runtime.node.nvml import topology
 from gpu_runtime.node.nvml.client import nvml_libraries
+from gpu_runtime.node.platforms import choose_platform
 from gpu_runtime.service.own_pod import as_seen_from_pod
 from gpu_runtime.service.process import Notices
 from gpu_runtime.service.roots import Roots, host_settings, settings_for
@@ -43,9 +43,8 @@ _NOT_LOOKED_YET = Refusal(
 
 def usable_driver(settings: Settings) -> Driver | None:
     """Gives the loaded driver, unless there is none or its files cannot be found."""
-    version = procfs.driver_version(settings.host_root)
     try:
-        return load_driver(settings, version) if version else None
+        return choose_platform(settings).find_driver(settings)
     except (Refusal, OSError):
         return None
 
@@ -55,21 +54,20 @@ def fingerprint(settings: Settings) -> object:
 
     It wakes no GPU, so it can be polled.
     """
-    root = settings.host_root
-    version = procfs.driver_version(root)
-    if version is None:
-        return None
+    root, platform = settings.host_root, choose_platform(settings)
     try:
-        driver: object = load_driver(settings, version)
+        driver: object = platform.find_driver(settings)
     except Refusal as refusal:
         driver = refusal.fields()
+    if driver is None:
+        return None
     drm = {bus: files.list_names(procfs.pci_path(root, bus) + "/drm") for bus in procfs.bus_ids(root)}
     capabilities = files.under(root, f"{procfs.PROC_DIR}/capabilities")
     instance_dirs = glob.glob(f"{glob.escape(capabilities)}/*/mig/*")
     # The stamp tells an instance from an earlier one with the same id.
     instances = {path: (files.stamp(path), files.list_names(path)) for path in instance_dirs}
     majors = {name: major for name, major in procfs.majors(root).items() if "nvidia" in name}
-    return driver, drm, instances, majors
+    return driver, drm, instances, majors, platform.fingerprint(settings)
 
 
 class Watcher(ABC):

@@ -219,3 +219,12 @@ def test_the_nodes_that_an_engine_gave_name_their_accelerators(given, node, name
 def test_a_failed_gpu_that_an_engine_gave_by_itself_is_refused():
     with pytest.raises(Refusal, match="has failed: lost"):
         select_accelerators(request_for_nodes(frozenset(["/dev/nvidia3"]), Settings()), ONE_FAILED, [])
+
+
+def test_a_platform_can_name_a_gpus_nodes_itself():
+    own = {0: ("/dev/nvidia3", "/dev/gdrdrv"), 1: ("/dev/nvidia1", "/dev/gdrdrv")}
+    node = NODE._replace(devices=NODE.devices._replace(by_gpu=own, control=(), drm={}))
+    assert node_names(plan_for("0", "utility", node=node)) == "nvidia3 gdrdrv"
+    assert not plan_for("0", "graphics", node=node).driver_dir.texts
+    given = request_for_nodes(frozenset(["/dev/nvidia3"]), Settings())
+    assert [one.name for one in select_accelerators(given, node, [])] == ["0"]

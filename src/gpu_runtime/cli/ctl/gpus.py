@@ -10,7 +10,7 @@ from gpu_runtime.diagnostics.ps.ask import ask_service
 from gpu_runtime.diagnostics.ps.document import Json
 from gpu_runtime.diagnostics.settings import settings_despite_errors
 from gpu_runtime.node.load import Scope, load_node
-from gpu_runtime.node.model import Accelerator, Gpu, Node, accelerators_of, gpu_path, outages_of
+from gpu_runtime.node.model import Accelerator, Gpu, Node, accelerators_of, outages_of
 from gpu_runtime.node.view import warn_if_confined
 from gpu_runtime.plan.select import names_of
 
@@ -43,7 +43,7 @@ def list_gpus(as_json: JsonFlag = False) -> None:
         return
     print(f"Driver {node.driver.version}, CUDA {node.cuda_version}")
     headings: tuple[str, ...] = ("INDEX", "UUID", "NAME", "MEMORY", "PCI ADDRESS", "NUMA", "DEVICE")
-    rows = [row for gpu in node.gpus for row in _rows(gpu)]
+    rows = [row for gpu in node.gpus for row in _rows(gpu, node.devices.paths_of(gpu)[0])]
     if served:
         headings += _USE_HEADINGS
         pairs = zip(rows, accelerators_of(node.gpus), strict=True)
@@ -90,12 +90,12 @@ def _memory(size: int) -> str:
     return f"{size >> 20} MiB" if size else "-"
 
 
-def _rows(gpu: Gpu) -> list[tuple[str, ...]]:
+def _rows(gpu: Gpu, path: str) -> list[tuple[str, ...]]:
     states = {"failed": gpu.fault, "drained": gpu.drain, "MIG on": gpu.mig_enabled}
     name = gpu.name + next((f" ({state})" for state, holds in states.items() if holds), "")
     numa = "-" if gpu.numa_node is None else str(gpu.numa_node)
     rows: list[tuple[str, ...]] = [
-        (str(gpu.index), gpu.uuid or "-", name, _memory(gpu.memory), gpu.bus_id, numa, gpu_path(gpu))
+        (str(gpu.index), gpu.uuid or "-", name, _memory(gpu.memory), gpu.bus_id, numa, path)
     ]
     for mig in gpu.mig_devices:
         branch = ("└ " if mig is gpu.mig_devices[-1] else "├ ") if sys.stdout.isatty() else "  "

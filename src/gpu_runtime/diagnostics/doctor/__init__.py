@@ -19,11 +19,12 @@ from gpu_runtime.diagnostics.doctor import (
     gpus,
     installation,
     launchers,
+    platform,
     probe_container,
 )
 from gpu_runtime.diagnostics.doctor.finding import FAILURE, Finding, failure, refused, skipped
 from gpu_runtime.diagnostics.doctor.host import Host
-from gpu_runtime.node import procfs
+from gpu_runtime.node import platforms, procfs
 
 
 class Check(NamedTuple):
@@ -35,34 +36,37 @@ class Check(NamedTuple):
     """Earlier checks. If one of them failed, this one is skipped."""
     seconds: float = 30
     """How long it may take, beside the time that the settings allow NVML."""
+    usual: bool | None = None
+    """True if it is only for NVIDIA's Linux driver, and False if it is only for the other platforms."""
 
 
 CHECKS = (
-    Check("pci", driver.check_pci),
-    Check("module", driver.check_module, ("pci",)),
-    Check("libraries", driver.check_libraries, ("module",)),
-    Check("nodes", device_access.check_nodes, ("module",)),
-    Check("nvml", gpus.check_nvml, ("libraries",)),
-    Check("gpus", gpus.check_health, ("nvml",)),
-    Check("mig", gpus.check_mig, ("nvml",)),
-    Check("persistence", gpus.check_persistence, ("nvml",)),
-    Check("fabric", gpus.check_fabric, ("module",)),
+    Check("platform", platform.check_platform, usual=False),
+    Check("pci", driver.check_pci, usual=True),
+    Check("module", driver.check_module, ("pci",), usual=True),
+    Check("libraries", driver.check_libraries, ("module",), usual=True),
+    Check("nodes", device_access.check_nodes, ("module",), usual=True),
+    Check("nvml", gpus.check_nvml, ("libraries",), usual=True),
+    Check("gpus", gpus.check_health, ("nvml", "platform")),
+    Check("mig", gpus.check_mig, ("nvml",), usual=True),
+    Check("persistence", gpus.check_persistence, ("nvml",), usual=True),
+    Check("fabric", gpus.check_fabric, ("module",), usual=True),
     Check("cgroups", device_access.check_cgroups),
-    Check("dev-char", device_access.check_dev_char, ("nodes",)),
+    Check("dev-char", device_access.check_dev_char, ("nodes", "platform")),
     Check("selinux", device_access.check_selinux),
     Check("ldconfig", installation.check_ldconfig),
     Check("config", installation.check_config),
     Check("runtime", installation.check_runtime),
     Check("launchers", launchers.check),
     Check("state", installation.check_state),
-    Check("cdi", installation.check_cdi, ("nvml",)),
+    Check("cdi", installation.check_cdi, ("nvml", "platform")),
     Check("engines", engines.check_engines),
     Check("allocation", engines.check_allocation, ("config", "engines")),
 )
 PROBE = Check(
     "probe",
     probe_container.check_probe,
-    ("nvml", "nodes", "ldconfig", "config", "runtime"),
+    ("platform", "nvml", "nodes", "ldconfig", "config", "runtime"),
     2 * probe_container.SECONDS,
 )
 
@@ -71,7 +75,8 @@ def examine(host: Host, checks: Sequence[Check] = CHECKS) -> Iterator[tuple[str,
     """Runs the checks in order, and yields each finding with the name of its check."""
     # For each check that failed or was skipped, the id of the failure behind that.
     failed: dict[str, str] = {}
-    for check in checks:
+    is_usual = platforms.choose_platform(host.settings) is platforms.USUAL
+    for check in (check for check in checks if check.usual in (None, is_usual)):
         if cause := next((failed[name] for name in check.needs if name in failed), None):
             failed[check.name] = cause
             yield check.name, skipped(f"{check.name}.skipped", f"waits for {cause}")

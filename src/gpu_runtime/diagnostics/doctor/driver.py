@@ -23,7 +23,6 @@ from gpu_runtime.node import procfs
 from gpu_runtime.node.cache import load_driver, without_caches
 from gpu_runtime.node.driver.discover import discover_driver
 from gpu_runtime.node.driver.search import foreign_owner
-from gpu_runtime.node.platforms import unsupported_platform
 
 
 def check_pci(host: Host) -> Iterator[Finding]:
@@ -31,8 +30,6 @@ def check_pci(host: Host) -> Iterator[Finding]:
     root = host.settings.host_root
     if buses := procfs.pci_gpus(root):
         yield ok("pci.ok", f"{counted(len(buses), 'NVIDIA GPU')} on the bus")
-    elif refusal := unsupported_platform(host.settings):
-        yield refused("pci.unsupported-platform", refusal)
     elif procfs.driver_version(root):
         yield skipped("pci.unseen", f"a driver is loaded, but {procfs.pci_path(root, '')} shows no GPU")
     else:

@@ -13,7 +13,7 @@ from gpu_runtime.node import procfs
 from gpu_runtime.node.cache import GpuCache, load_driver
 from gpu_runtime.node.devices import read_devices
 from gpu_runtime.node.driver import contents
-from gpu_runtime.node.model import DriverFile, Node
+from gpu_runtime.node.model import Driver, DriverFile, Node, Platform
 from gpu_runtime.node.record import recorded_gpus
 from gpu_runtime.node.view import caller_view, narrow
 
@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from gpu_runtime.node.load import Scope
 
 
-def is_present(settings: Settings) -> bool:
-    return procfs.driver_version(settings.host_root) is not None
+def find_driver(settings: Settings) -> Driver | None:
+    version = procfs.driver_version(settings.host_root)
+    return load_driver(settings, version) if version else None
 
 
 def build_node(settings: Settings, scope: Scope, warnings: list[str], change_host: bool, fresh: bool) -> Node:
@@ -139,3 +140,6 @@ def _locate(root: Root, path: str) -> tuple[str, os.stat_result | None]:
         return root.locate(path)
     except OSError:
         return path, None
+
+
+PLATFORM = Platform("NVIDIA on Linux", build_node, find_driver)
