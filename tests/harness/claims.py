@@ -84,7 +84,7 @@ class Claims:
         return self.cluster.api("GET", f"{RESOURCES}/resourceslices")["items"]
 
     def published(self):
-        devices = (device for each in self.slices() for device in each["spec"].get("devices", ()))
+        devices = (device for each in self.slices() for device in each["spec"].get("devices") or ())
         return sorted(device["attributes"]["uuid"]["string"] for device in devices)
 
     def wait_for_published(self, devices):

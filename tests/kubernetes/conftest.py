@@ -100,7 +100,10 @@ def daemon_set(cluster, node, overlay, claims, plugin_image, change_pod_spec):
     volumes = {each["name"]: each for each in spec["volumes"]}
     (variable,) = (each for each in container["env"] if each["name"] == "HOST_DRIVER_ROOT")
     volumes["driver-root"]["hostPath"]["path"] = variable["value"] = str(node.driver_root)
-    volumes["host-root"]["hostPath"]["path"] = str(node.root)
+    (faults,) = (each for each in container["volumeMounts"] if each["name"] == "faults")
+    faults["mountPath"] = f"/host{node.root / FAULTS}"
+    pod_config = {"data": {"config.yaml": f"host-root: /host{node.root}\n"}}
+    cluster.api("PATCH", f"/api/v1/namespaces/{NAMESPACE}/configmaps/{DRIVER.name}", pod_config)
     volumes["faults"]["hostPath"]["path"] = str(node.root / FAULTS)
     spec["hostNetwork"] = True  # so that its metrics are where `claims` reads them
     change_pod_spec(spec)

@@ -251,7 +251,7 @@ def test_a_gpu_moves_from_the_plugin_to_the_driver_only_when_its_pod_has_gone(cl
 
 @pytest.mark.private
 @pytest.mark.node("h100-mig", gpu_count=2)
-def test_the_daemon_set_serves_claims_and_follows_a_new_layout(node, claims, daemon_set):
+def test_the_daemon_set_serves_claims_and_follows_a_new_layout(cluster, node, claims, daemon_set):
     wait_for(lambda: daemon_set.condition("Ready").get("status") == "True", daemon_set.describe)
     claims.wait_for_registrations(1)
     claims.wait_for_published(devices_of(node))
@@ -268,4 +268,9 @@ def test_the_daemon_set_serves_claims_and_follows_a_new_layout(node, claims, dae
     ]
     node.inject_xid(0, 48)
     wait_for((node.root / FAULTS / f"{node.gpus[0].uuid}.xid.json").exists)
+    # An empty slice comes back from the API server with null for its devices.
+    cluster.configure({"nvml-timeot": 5})
+    claims.wait_for_published([])
+    cluster.use_node(node)
+    wait_for(claims.published, daemon_set.describe)
     assert daemon_set.container_status()["restartCount"] == 0
