@@ -174,6 +174,14 @@ def test_the_unit_serves_metrics_when_it_is_told_to(machine, node, start):
     assert metric(page, "gpu_runtime_device_holders") == 1
     assert metric(page, "gpu_runtime_holder_info", uuid=node.gpus[0].uuid, container_id=container.id) == 1
 
-    report = json.loads(machine.output("gpu-runtime-ctl", "ps", "--json", uid=4242))
+
+def test_the_unit_answers_an_ordinary_users_ps(machine, start):
+    machine.sh(f"systemctl restart {UNIT}")
+    container = start(env=GPU_0)
+
+    report = json.loads(
+        machine.sh("setpriv --reuid 4242 --regid 4242 --clear-groups gpu-runtime-ctl ps --json")
+    )
+
     assert [row["container"]["id"] for row in report["holders"]] == [container.id]
     assert report["complete"] and report["devices"][0]["state"] == "held"
