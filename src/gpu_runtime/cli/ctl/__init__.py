@@ -1,6 +1,8 @@
 """`gpu-runtime-ctl`: the operator's commands, one to a file. Each parses its arguments and reports.
 
 The first sentence of a command's docstring is its summary in `--help`, which cuts off a long one.
+`--help` imports every command's module. So a command that needs a slow library, such as those of the services,
+imports it inside its function.
 """
 
 from __future__ import annotations

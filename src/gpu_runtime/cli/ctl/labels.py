@@ -8,11 +8,6 @@ import typer
 
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_warnings
 from gpu_runtime.diagnostics.settings import settings_despite_errors
-from gpu_runtime.kubernetes.common.features import read_features
-from gpu_runtime.kubernetes.common.labels import as_lines, make_labels
-from gpu_runtime.kubernetes.common.options import read_options
-from gpu_runtime.kubernetes.device_plugin.config import OPTIONS, load_config
-from gpu_runtime.kubernetes.device_plugin.offering import offering_of
 from gpu_runtime.node.load import Scope, load_node
 
 
@@ -35,6 +30,12 @@ def labels(
       gpu-runtime-ctl labels --mig-strategy mixed
       kubectl label --overwrite node "$(hostname)" $(gpu-runtime-ctl labels)
     """
+    from gpu_runtime.kubernetes.common.features import read_features
+    from gpu_runtime.kubernetes.common.labels import as_lines, make_labels
+    from gpu_runtime.kubernetes.common.options import read_options
+    from gpu_runtime.kubernetes.device_plugin.config import OPTIONS, load_config
+    from gpu_runtime.kubernetes.device_plugin.offering import offering_of
+
     given = {"--mig-strategy": mig_strategy, "--config-file": config_file}
     flags = {flag: [value] for flag, value in given.items() if value is not None}
     warnings: list[str] = []

@@ -18,7 +18,7 @@ from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.diagnostics.ps.holders import find_holders
 from gpu_runtime.node.load import Scope, load_node
-from gpu_runtime.node.mig import layouts, restore
+from gpu_runtime.node.mig import layouts
 from gpu_runtime.node.mig.apply import Change, Holders, apply_layout, find_targets, plan_change
 from gpu_runtime.node.mig.control import MigControl
 from gpu_runtime.node.model import Node
@@ -82,6 +82,8 @@ def apply(
       sudo gpu-runtime-ctl mig apply -c all-1g.10gb --dry-run
       sudo gpu-runtime-ctl mig apply -f layouts.yaml -c inference
     """
+    from gpu_runtime.node.mig.restore import save_layout
+
     layout, settings = _read_layout(file, name), load_settings(find_config())
     node = _look(settings)
     control, changes = MigControl(settings, node.driver), list[Change]()
@@ -94,7 +96,7 @@ def apply(
         if not as_json:
             _print_change(change, dry_run)
         if not (dry_run or mode_only):
-            restore.save_layout(settings, change.target.gpu, change.target.wanted if save else None)
+            save_layout(settings, change.target.gpu, change.target.wanted if save else None)
 
     if dry_run:
         targets, held = find_targets(control, node.gpus, layout), holders()
