@@ -72,7 +72,7 @@ def test_a_pods_container_is_named_and_its_pause_container_left_out(engine_for, 
         "0",
         pod | {"container-type": "container", "container-name": "main", "sandbox-id": pause.name},
     )
-    outsider = run("default", "1", pod | {"container-type": "sandbox"})
+    outsider = run("default", "1", pod | {"container-type": "container", "container-name": "main"})
 
     rows = holders(containerd.machine)
 
