@@ -123,6 +123,7 @@ def test_both_services_have_the_same_metrics_and_the_reference_lists_them(node, 
         wait_for(lambda service=service: "_device_fault{" in service.get("/metrics")[1])
     ours, theirs = metric_shapes(plugin, "gpu_device_plugin_"), metric_shapes(driver, "gpu_dra_driver_")
 
-    assert {name: labels for name, labels in theirs.items() if name not in ("claims", "publications")} == ours
+    assert ours.keys() ^ theirs.keys() == {"config_waiting", "claims", "publications"}
+    assert ours | theirs == theirs | ours
     reference = (REPOSITORY / "docs/reference/cluster-faults.md").read_text()
-    assert [name for name in theirs if f"| `{name}" not in reference] == []
+    assert [name for name in ours | theirs if f"| `{name}" not in reference] == []
