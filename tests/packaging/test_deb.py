@@ -13,6 +13,7 @@ from tests.harness.probe import PERMITTED
 GPU_0 = {"NVIDIA_VISIBLE_DEVICES": "0"}
 LAUNCHER = "/usr/bin/gpu-runtime"
 CONFIG = "/etc/gpu-runtime/config.yaml"
+KEPT = "/var/lib/gpu-runtime/drivers"
 INCUMBENT = "/etc/nvidia-container-runtime/config.toml"
 DOCKER = "/etc/docker/daemon.json"
 DOCKER_BEFORE = '{"log-driver":   "local"}\n'
@@ -70,7 +71,7 @@ def test_it_installs_grants_a_gpu_and_purges_without_a_trace(machine, deb, node,
     machine.use_node(node)
     machine.sh(f"echo 'keep-driver: true' >>{CONFIG}; {SET_UP_DOCKER}")
     assert json.loads(machine.path(DOCKER).read_text())["runtimes"]["nvidia"]["path"] == LAUNCHER
-    assert machine.exists("/var/lib/gpu-runtime/drivers")
+    assert machine.exists(KEPT)
     container = start(env=GPU_0)
     assert_has_gpu_0(container, node)
     container.delete()
@@ -117,6 +118,28 @@ def test_ordinary_containers_start_throughout_an_upgrade(machine, next_deb, node
     assert machine.path(DOCKER).read_text() == DOCKER_BEFORE
     assert not machine.exists(LAUNCHER)
     assert machine.exists(CONFIG)
+
+
+def test_a_running_container_keeps_the_kept_driver_through_an_upgrade_and_a_purge(
+    machine, next_deb, node, start
+):
+    machine.use_node(node)
+    machine.sh(f"echo 'keep-driver: true' >>{CONFIG}; gpu-runtime-ctl install")
+    running = start(env=GPU_0)
+    # Unlike a mounted file, a mounted directory loses whatever the host deletes from it.
+    [tree] = [
+        mount["destination"]
+        for mount in running.bundle.spec["mounts"]
+        if mount["source"].startswith(KEPT) and machine.path(mount["source"]).is_dir()
+    ]
+    before = running.sh(f"find {tree} | sort")
+    assert "libcuda.so.1" in before
+
+    for command in (f"dpkg -i {next_deb}", "dpkg --purge gpu-runtime"):
+        machine.sh(command)
+        running.program = "runc"  # the launcher may have gone
+        assert running.sh(f"find {tree} | sort") == before
+        assert_has_gpu_0(running, node)
 
 
 def test_an_upgrade_keeps_the_configuration_that_the_launchers_remember(machine, next_deb, node, start):
