@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from gpu_runtime.diagnostics.doctor.host import read_host
+from gpu_runtime.diagnostics.doctor.node_service import check_service
 from tests.harness.caller import NOBODY
 from tests.harness.fake_runc import read_handover
 from tests.harness.inspection import listed_uuids
@@ -118,6 +120,28 @@ def test_a_cdi_spec_that_nobody_renews_opens_no_successor_of_a_mig_device(
     assert node.gpus[3].mig_devices[0].uuid in listed_uuids(run_container(**by_cdi(launcher, runtime, "3:0")))
 
 
+def test_doctor_says_whether_the_service_runs(node, roots_launcher, serve, monkeypatch):
+    def findings():
+        return [(found.id, found.status) for found in check_service(read_host(str(roots_launcher.config)))]
+
+    assert findings() == [("service.none", "ok")]
+    unit, mask = (node.root / f"{place}/systemd/system/gpu-runtime.service" for place in ("usr/lib", "etc"))
+    unit.parent.mkdir(parents=True)
+    unit.touch()
+    service = serve()
+    assert findings() == [("service.ok", "ok")]
+
+    service.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, service.process.pid, os.WSTOPPED | os.WNOWAIT)
+    monkeypatch.setattr("gpu_runtime.diagnostics.ps.ask._PATIENCE_SECONDS", 0.1)
+    assert findings() == [("service.no-answer", "warning")]
+    service.stop()
+    assert findings() == [("service.not-running", "warning")]
+    mask.parent.mkdir(parents=True)
+    mask.symlink_to("/dev/null")
+    assert findings() == [("service.none", "ok")]
+
+
 def test_a_record_that_others_could_have_written_is_not_believed(node, serve, attempt):
     service = serve()
     service.process.send_signal(signal.SIGSTOP)
@@ -160,6 +184,7 @@ def test_with_no_service_roots_commands_find_show_and_clear_a_fault(node, roots_
     assert attempt("2") == {2}
     node.inject_xid(2, 48)
     report = roots_launcher.ctl("doctor", "--json").stdout
+    assert "service.none" in report
     assert "gpus.failed" in report and "XID 48" in report and not (node.root / FAULTS).exists()
     assert "has failed: XID 48" in roots_launcher.ctl("list").stdout
     assert f"gpu-runtime-ctl undrain {node.gpus[2].uuid}` clears the fault" in attempt("2")

@@ -19,6 +19,7 @@ from gpu_runtime.diagnostics.doctor import (
     gpus,
     installation,
     launchers,
+    node_service,
     platform,
     probe_container,
 )
@@ -59,6 +60,7 @@ CHECKS = (
     Check("runtime", installation.check_runtime),
     Check("launchers", launchers.check),
     Check("state", installation.check_state),
+    Check("service", node_service.check_service),
     Check("cdi", installation.check_cdi, ("nvml", "platform")),
     Check("engines", engines.check_engines),
     Check("allocation", engines.check_allocation, ("config", "engines")),

@@ -18,11 +18,19 @@ _PATIENCE_SECONDS = 15
 
 def ask_service(settings: Settings, warnings: list[str]) -> Json | None:
     """Gives the service's report for this user, or None. It warns only of a service that runs and does not answer."""
+    report, problem = try_service(settings)
+    if problem:
+        warnings.append(f"the node service {problem}. Try again, or see `systemctl status gpu-runtime`.")
+    return report
+
+
+def try_service(settings: Settings) -> tuple[Json | None, str]:
+    """Gives the service's report, or else what is wrong with the service. If none runs, it gives neither."""
     try:
         data = fetch_answer(settings.host_root, _PATIENCE_SECONDS)
         answer = json.loads(data) if data else {"version": FORMAT, "problem": "has too many callers"}
     except (FileNotFoundError, ConnectionRefusedError):
-        return None
+        return None, ""
     except (TimeoutError, BlockingIOError):
         problem = f"gave no answer within {_PATIENCE_SECONDS} s"
     except OSError as error:
@@ -33,11 +41,10 @@ def ask_service(settings: Settings, warnings: list[str]) -> Json | None:
         if not isinstance(answer, dict) or answer.get("version") != FORMAT:
             problem = "is of another release, and needs a restart"
         elif "report" in answer:
-            return dict(answer["report"])
+            return dict(answer["report"]), ""
         else:
             problem = answer["problem"]
-    warnings.append(f"the node service {problem}. Try again, or see `systemctl status gpu-runtime`.")
-    return None
+    return None, problem
 
 
 def find_report(settings: Settings, warnings: list[str]) -> Json:
