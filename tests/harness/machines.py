@@ -167,6 +167,9 @@ class Daemon:
 
         wait_for(is_up, failure, interval=0.1)
 
+    def wait_until_ended(self):
+        self._process.wait(PATIENCE_SECONDS)
+
     def stop(self):
         if self._process.poll() is None:
             self.machine.output("sh", "-c", 'kill "$(cat "$0")"', self._pid_file)

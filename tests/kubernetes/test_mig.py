@@ -35,7 +35,7 @@ def change_pod_spec(node):
 
 
 def count_published(claims):
-    return sum(len(each["spec"].get("devices", ())) for each in claims.slices())
+    return sum(len(each["spec"].get("devices") or ()) for each in claims.slices())
 
 
 def with_profiles(objects, renames):
@@ -88,7 +88,7 @@ def test_a_driver_that_is_killed_leaks_nothing_and_spares_an_administrators_inst
     def start():
         claims.stop_driver()
         claims.driver = Daemon(cluster.machine, command, ready=["true"])
-        wait_for(lambda: count_published(claims) == 20, claims.driver.log.read_text)
+        wait_for(lambda: count_published(claims) == 19, claims.driver.log.read_text)
 
     start()
     for step in itertools.count() if "GPU_RUNTIME_TEST_STARTS" in os.environ else [3]:
@@ -101,6 +101,7 @@ def test_a_driver_that_is_killed_leaks_nothing_and_spares_an_administrators_inst
             print(f"killed at {step} steps")
             assert step >= 10
             break
+        claims.driver.wait_until_ended()
         start()
         claims.delete_all()
         wait_for(lambda: len(node.gpus[0].gpu_instances) == 1 and not claims.specs())

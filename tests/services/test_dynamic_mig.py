@@ -34,6 +34,7 @@ def test_a_claim_gets_a_new_instance_beside_an_administrators_which_stays(node, 
     node.set_mig(0, ["2g.10gb"])
     (theirs,) = node.gpus[0].mig_devices
     site.start(*DYNAMIC)
+    wait_for(lambda: len(site.api.specs()) == 2)
     fixed, *partitions = site.api.devices().values()
     assert (fixed["attributes"]["uuid"], "consumesCounters" in fixed) == ({"string": theirs.uuid}, False)
     assert [each["name"].removeprefix("gpu-0-mig-") for each in partitions] == [
