@@ -107,6 +107,18 @@ def test_the_programs_accept_the_files_that_it_renders(objects, tmp_path):
         assert (share.replicas, warnings) == (4, [])
 
 
+def test_only_pools_that_use_mps_get_a_supervisor_which_no_upgrade_replaces():
+    mps = {"sharing": {"mps": SLICING["sharing"]["timeSlicing"]}}
+    objects = render({"pools": {"a": {"config": mps}, "b": {"service": "dra", "mps": True}}})
+    daemon_sets = {name: each for (kind, name), each in objects.items() if kind == "DaemonSet"}
+    supervisors = {"gpu-mps-supervisor-a", "gpu-mps-supervisor-b"}
+    sharing = {name for name, each in daemon_sets.items() if "/run/nvidia/mps" in str(pod_spec(each))}
+    assert sharing == supervisors | {"gpu-device-plugin-a", "gpu-dra-driver-b"}
+    for name in supervisors:
+        assert daemon_sets[name]["spec"]["updateStrategy"] == {"type": "OnDelete"}
+        assert name in pod_spec(objects["Job", "gpu-runtime-remover"])["containers"][0]["args"][0]
+
+
 def test_monitoring_is_optional_and_takes_the_operators_labels(objects):
     for kind in "PodMonitor", "PrometheusRule":
         assert objects[kind, "gpu-runtime"]["metadata"]["labels"]["release"] == "prometheus"

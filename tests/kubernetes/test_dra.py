@@ -170,20 +170,13 @@ def test_admin_access_reaches_gpus_in_use_and_takes_none(cluster, node, claims):
     assert sorted([*held_gpus(before, node), *held_gpus(after, node)]) == [0, 1]
 
 
-def test_unsupported_configuration_fails_that_claim_alone(node, claims):
+def test_configuration_that_cannot_be_applied_fails_that_claim_alone(node, claims):
     claims.start_driver(node.gpus)
     specs = claims.specs()
-    claim, pod = example("shared")
-    parameters = {
-        "apiVersion": "resource.nvidia.com/v1beta1",
-        "kind": "GpuConfig",
-        "sharing": {"strategy": "MPS"},
-    }
-    claim["spec"]["devices"]["config"] = [{"opaque": {"driver": "gpu.nvidia.com", "parameters": parameters}}]
 
-    refused, plain = claims.create([claim, pod, *example("by-memory")])
+    refused, plain = claims.create([*example("mps"), *example("by-memory")])
 
-    assert "MPS" in claims.wait_for_failure(refused)
+    assert "gpu-mps-supervisor is not running" in claims.wait_for_failure(refused)
     plain.wait_until_running()
     assert len(held_gpus(plain, node)) == 1
     assert refused.status()["phase"] == "Pending"

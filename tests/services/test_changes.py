@@ -76,9 +76,9 @@ def test_a_new_configuration_applies_and_a_bad_one_does_not(kubelet, start, conf
     configure(sharing={"timeSlicing": slicing})
     wait_for_value(kubelet.capacity, {f"{GPU}.shared": 16})
 
-    configure(sharing={"mps": slicing})
+    configure(sharing={"mps": {"resources": []}})
     wait_for_value(lambda: plugin.metric("config_valid"), 0)
-    wait_for(lambda: plugin.said("not supported yet"))
+    wait_for(lambda: plugin.said("must be a list of entries"))
     assert kubelet.capacity() == {f"{GPU}.shared": 16}
 
     configure(devices={"include": []})

@@ -106,8 +106,8 @@ def test_each_claim_has_its_own_outcome(site):
         (api.allocate("gpu-3", config=[opaque(driver="nic.example.com", kind="Nic")]), ""),
         (api.allocate("gpu-4", config=[opaque(requests=["other"], sharing=mps)]), ""),
         (api.allocate("nic-0", driver="nic.example.com"), ""),
-        (api.allocate("gpu-7", config=[opaque(sharing=mps)]), "MPS, which is not supported yet"),
-        (api.allocate("gpu-7", config=[opaque(sharing=long)]), "interval 'Long'"),
+        (api.allocate("gpu-7", config=[opaque(sharing=mps)]), "gpu-mps-supervisor is not running"),
+        (api.allocate("gpu-7", config=[opaque(sharing=long)]), "gpu-mps-supervisor is not running"),
         (api.allocate("gpu-7", config=[opaque(sharing="yes")]), "sharing must be a section"),
         (api.allocate("gpu-7", config=[opaque(shareing={})]), "no key 'parameters.shareing'"),
         (
@@ -164,64 +164,6 @@ def test_state_is_never_trusted_over_the_node_and_a_corrupt_file_is_set_aside(si
     assert not any(site.unprepare(*claims, successor))
     assert site.leftovers() == []
     assert site.api.writes == 2  # one for each of the two starts
-
-
-# A way of sharing that changes something: a file stands for the device's setting.
-MARKING = """
-import json, pathlib
-from gpu_runtime.base.errors import Refusal
-from gpu_runtime.kubernetes.dra.claim_config import STRATEGIES, Strategy
-from gpu_runtime.plan.edits import Edits
-from gpu_runtime.plan.model import Variable
-
-def apply(claim, accelerator, parameters, root=pathlib.Path({root!r}), state=pathlib.Path({state!r})):
-    recorded = json.loads((state / (claim.uid + ".json")).read_text())["devices"]
-    assert [device["config"] for device in recorded if device["uuid"] == accelerator.uuid] == [parameters]
-    (root / accelerator.uuid).touch()
-    if claim.name == "unlucky":
-        raise Refusal("it went wrong halfway", cure="Try again.", code="kubernetes.test")
-    return Edits(env=(Variable("MARKED", accelerator.uuid, ""),))
-
-def undo(claim, uuid, parameters, root=pathlib.Path({root!r})):
-    (root / uuid).unlink(missing_ok=True)
-
-STRATEGIES["Marking"] = Strategy(apply, undo)
-"""
-
-
-def test_a_configuration_is_recorded_then_applied_and_is_undone_after_a_restart(node, site):
-    prelude = MARKING.format(root=str(site.root), state=str(site.state))
-    driver, gpus = site.start(prelude=prelude), node.gpus
-    config = [opaque(requests=["gpu"], sharing={"strategy": "Marking"})]
-    claim = site.api.allocate(name_of(gpus[0]), name_of(gpus[1]), config=config)
-    site.api.claims[claim.name]["status"]["allocation"]["devices"]["results"][1]["request"] = "plain"
-    unlucky = site.api.allocate(name_of(gpus[2]), config=config)
-    site.api.claims["unlucky"], unlucky.name = site.api.claims[unlucky.name], "unlucky"
-
-    def marked():
-        return [path.name for path in site.root.glob("GPU-*")]
-
-    assert [answer.error for answer in site.prepare(claim, unlucky)] == [
-        "",
-        "it went wrong halfway. Try again.",
-    ]
-    spec = site.spec(claim)
-    assert [device["containerEdits"].get("env") for device in spec["devices"]] == [
-        [f"MARKED={gpus[0].uuid}"],
-        None,
-    ]
-    assert marked() == [gpus[0].uuid]
-    assert not any(unlucky.uid in name for name in site.leftovers())
-
-    driver.process.kill()
-    driver.process.wait()
-    site.spec_path(claim).unlink()
-    site.start(prelude=prelude)
-    site.api.down = True
-    assert site.refusal(claim) == ""
-    assert site.spec(claim) == spec
-    assert site.unprepare(claim) == [""]
-    assert marked() == site.leftovers() == []
 
 
 def test_a_bug_in_making_a_spec_is_not_blamed_on_the_hardware(site):

@@ -47,6 +47,9 @@ pools:
   #   migManager: false
   #   # With dra: make MIG devices as claims ask for them.
   #   dynamicMig: false
+  #   # Run gpu-mps-supervisor, which claims need for MPS and for time-slicing intervals. A file with sharing.mps
+  #   # implies it.
+  #   mps: false
   #   # Further flags and variables for the service.
   #   args: []
   #   env: {}
@@ -56,6 +59,14 @@ pluginConfigs: {}
 
 # For pools with migManager: layouts besides the stock ones, as under `mig-configs` in mig-parted's file.
 migLayouts: {}
+
+# For gpu-mps-supervisor.
+mps:
+  # On the host. It holds sockets, so keep it short.
+  root: /run/nvidia/mps
+  # The MPS servers run in this pod, so a memory limit would end them.
+  resources:
+    requests: {cpu: 10m, memory: 100Mi}
 
 # For the device plugin and the DRA driver.
 services:

@@ -1,4 +1,7 @@
-"""The MIG part of NVML's state file. NVML writes this part too, so it is also read back. It mirrors c/state.h."""
+"""The modes and the MIG instances in NVML's state file. NVML writes them too, so they are also read back.
+
+The records mirror c/state.h.
+"""
 
 import struct
 from dataclasses import replace
@@ -9,7 +12,7 @@ from gpu_runtime.simulator.state import Gpu, GpuInstance, MigDevice
 _MOST_PROFILES, _MOST_INSTANCES = 16, 7
 _PROFILE = struct.Struct("<24s7I6I8B")
 _SETTINGS = struct.Struct("<5I")
-_COUNTS = struct.Struct("<5I")
+_COUNTS = struct.Struct("<7I")
 _INSTANCE = struct.Struct("<3I")
 _DEVICE = struct.Struct("<48s7I")
 _INSTANCES_SIZE, _DEVICES_SIZE = _MOST_INSTANCES * _INSTANCE.size, _MOST_INSTANCES * _DEVICE.size
@@ -49,7 +52,7 @@ def encode(gpu: Gpu, profiles: MigProfiles) -> bytes:
     counts = (gpu.mig_serial, len(gpu.gpu_instances), len(gpu.mig_devices))
     return (
         _SETTINGS.pack(gpu.pid, round(gpu.seconds_per_change * 1000), *lacks)
-        + _COUNTS.pack(gpu.mig_enabled, gpu.mig_pending, *counts)
+        + _COUNTS.pack(gpu.mig_enabled, gpu.mig_pending, *counts, gpu.compute_mode, gpu.time_slice)
         + instances.ljust(_INSTANCES_SIZE, b"\0")
         + devices.ljust(_DEVICES_SIZE, b"\0")
     )
@@ -58,7 +61,7 @@ def encode(gpu: Gpu, profiles: MigProfiles) -> bytes:
 def decode(gpu: Gpu, profiles: MigProfiles, content: bytes, offset: int) -> Gpu:
     """Gives `gpu` with the modes and the instances of the record at `offset`."""
     offset += _SETTINGS.size
-    enabled, pending, serial, instance_count, device_count = _COUNTS.unpack_from(content, offset)
+    enabled, pending, serial, instance_count, device_count, *modes = _COUNTS.unpack_from(content, offset)
     offset += _COUNTS.size
     instances = {}
     for index in range(instance_count):
@@ -89,6 +92,8 @@ def decode(gpu: Gpu, profiles: MigProfiles, content: bytes, offset: int) -> Gpu:
         mig_enabled=bool(enabled),
         mig_pending=bool(pending),
         mig_serial=serial,
+        compute_mode=modes[0],
+        time_slice=modes[1],
         gpu_instances=tuple(instances.values()),
         mig_devices=tuple(devices),
     )

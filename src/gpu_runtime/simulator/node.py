@@ -143,7 +143,7 @@ class SimulatedNode:
             files.write_file(self.root / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
             for gpu in state.gpus:
                 is_ampere = PROFILES[state.profile].model_at(gpu.index).architecture == "Ampere"
-                after = replace(gpu, fault=None, recovery_action=0, pid=0)
+                after = replace(gpu, fault=None, recovery_action=0, pid=0, compute_mode=0, time_slice=0)
                 state.gpus[gpu.index] = mig.partition(
                     after, {}, [] if is_ampere and gpu.mig_pending else None, 0
                 )

@@ -21,6 +21,7 @@ from gpu_runtime.simulator.nvml_state import INIT_COUNT_FILE, NVML_STATE_FILE
 from gpu_runtime.simulator.state import State
 
 _STUB_FLAGS = {"libcuda": ("-DCUDA",), "libnvidia-tls": ("-DABI_NOTE=2,3,99",)}
+_WORKING_PROGRAMS = {"nvidia-smi": "nvidia_smi.c", "nvidia-cuda-mps-control": "mps_control.c"}
 
 
 class File(NamedTuple):
@@ -170,8 +171,8 @@ class Package:
 
     def _add_programs(self) -> None:
         for name in catalogue.PROGRAMS:
-            if name == "nvidia-smi":
-                image = compile_dynamic_program("nvidia_smi.c")
+            if name in _WORKING_PROGRAMS:
+                image = compile_dynamic_program(_WORKING_PROGRAMS[name])
             else:
                 image = compile_static_program("placeholder.c")
             path = join(self._expand(self._layout.programs), name)

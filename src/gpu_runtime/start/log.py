@@ -79,7 +79,8 @@ def log_warnings(progress: Progress) -> None:
     if progress.excess:
         _log(progress, "excess", "info", **progress.excess)
     for message in progress.warnings:
-        _log(progress, "warning", "warning", message=message)
+        code = {"code": progress.warning_codes[message]} if message in progress.warning_codes else {}
+        _log(progress, "warning", "warning", message=message, **code)
 
 
 def _log(progress: Progress, event: str, level: str, **fields: object) -> None:

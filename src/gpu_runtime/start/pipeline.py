@@ -86,6 +86,12 @@ def decide(
     root, image = _inspect(container, warnings, dry_run)
     if root and request.wants_graphics:
         image = with_vulkan_manifests(root, image)
+    if "CUDA_MPS_PIPE_DIRECTORY" in container.env:
+        from gpu_runtime.plan import mps
+
+        if mps.hides_shared_memory(image):
+            warnings.append(mps.HIDDEN)
+            progress.warning_codes[mps.HIDDEN] = mps.HIDDEN_CODE
     plan = make_plan(request, accelerators, node, image, settings)
     if request.count:
         chosen = ",".join(accelerator.uuid for accelerator in accelerators)

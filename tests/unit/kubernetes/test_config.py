@@ -54,7 +54,7 @@ def test_keys_for_other_programs_pass_in_silence(load):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("flags: {renameByDefault: true}", "sharing.timeSlicing.renameByDefault?"),
+        ("flags: {renameByDefault: true}", "timeSlicing.renameByDefault or sharing.mps.renameByDefault?"),
         ("flags: {migstrategy: mixed}", "flags.migStrategy?"),
         ("timeSlicing: {}", "sharing.timeSlicing?"),
         ("resources: {gpus: [{pattern: '*', name: x}]}", "is ignored"),
@@ -78,7 +78,7 @@ def test_a_key_without_effect_draws_a_warning(load, text, words):
         ("imex: {channelIDs: [1]}", "empty or 0"),
         ("devices: {exclude: [first]}", "devices.exclude must be a list"),
         (SLICING % "{name: gpu, replicas: 2, devices: 1:0}", "such as [0, 1:0], but it is the text '1:0'"),
-        ("sharing: {mps: {resources: []}}", "MPS, which is not supported yet"),
+        ("sharing: {mps: {resources: []}}", "sharing.mps.resources must be a list"),
         ("sharing: {timeSlicing: {}}", "resources must be a list"),
         (SLICING % "{name: gpu, replicas: 1}", "resources[0].replicas must be a whole number, 2 or more"),
         (SLICING % "{replicas: 2}", "resources[0].name is missing"),

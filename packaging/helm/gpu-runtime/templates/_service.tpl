@@ -12,13 +12,16 @@ What a pool's service must be given, as YAML. Takes: root, pool.
   cdi: it writes CDI specs, and so needs the driver's paths on the host.
   mig: it must see MIG devices that are made after its pod starts.
   migConfig: it makes them.
+  mps: it has gpu-mps-supervisor beside it.
 */}}
 {{- define "gpu-runtime.needs" -}}
 {{- $env := .pool.env | default dict }}
 {{- $args := .pool.args | default list | join " " }}
 {{- $lists := list $env.DEVICE_LIST_STRATEGY (regexFindAll "--device-list-strategy[= ]\\S+" $args -1) }}
 {{- $migs := list $env.MIG_STRATEGY (regexFindAll "--mig-strategy[= ]\\S+" $args -1) }}
+{{- $mps := .pool.mps | default false }}
 {{- range include "gpu-runtime.pluginFiles" . | fromYaml }}
+  {{- $mps = or $mps (and (eq $.pool.service "plugin") (hasKey (.sharing | default dict) "mps")) }}
   {{- $lists = append $lists (dig "flags" "plugin" "deviceListStrategy" "" .) }}
   {{- $migs = append $migs (dig "flags" "migStrategy" "" .) }}
 {{- end }}
@@ -27,6 +30,12 @@ What a pool's service must be given, as YAML. Takes: root, pool.
 cdi: {{ or $dra (toJson $lists | contains "cdi-") }}
 mig: {{ or $dra $migConfig (toJson $migs | regexMatch "single|mixed") }}
 migConfig: {{ $migConfig }}
+mps: {{ $mps }}
+{{- end }}
+
+{{/* The name of the MPS supervisor's DaemonSet. Takes that of its pool's service. */}}
+{{- define "gpu-runtime.mpsSupervisor" -}}
+{{ regexReplaceAll "^gpu-(device-plugin|dra-driver)" . "gpu-mps-supervisor" }}
 {{- end }}
 
 {{/* gpu-runtime's configuration inside a pod that writes CDI specs: the node's, less the host's own paths. */}}
@@ -115,6 +124,9 @@ spec:
             {{- end }}
             {{- if $layouts }}
             - --mig-config-file=/etc/gpu-mig-layouts/config.yaml
+            {{- end }}
+            {{- if $needs.mps }}
+            - {{ print "--mps-root=" (clean $values.mps.root) | quote }}
             {{- end }}
             {{- range .pool.args }}
             - {{ . | quote }}
@@ -225,6 +237,11 @@ spec:
               mountPath: /etc/gpu-mig-layouts
               readOnly: true
             {{- end }}
+            {{- if $needs.mps }}
+            - name: mps
+              mountPath: {{ clean $values.mps.root | quote }}
+              mountPropagation: HostToContainer
+            {{- end }}
             - name: state
               mountPath: /run/gpu-runtime
             - name: faults
@@ -257,6 +274,10 @@ spec:
           hostPath: {path: {{ $driverRoot | quote }}, type: Directory}
         - name: specs
           hostPath: {path: {{ get $values.runtime "cdi-spec-dirs" | default (list "/var/run/cdi") | last | quote }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if $needs.mps }}
+        - name: mps
+          hostPath: {path: {{ clean $values.mps.root | quote }}, type: DirectoryOrCreate}
         {{- end }}
         # For caches. This is not the runtime's own directory, whose caches hold the host's paths.
         - name: state

@@ -14,6 +14,11 @@
 {{- /* `helm uninstall` runs this first, while the installers still have their account. All of it exists only then. */}}
 {{- $hook := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 {{- $first := append (include "gpu-runtime.pools" . | fromYaml | keys | sortAlpha) "gpu-node-detector" }}
+{{- range $name, $pool := include "gpu-runtime.pools" . | fromYaml }}
+  {{- if (include "gpu-runtime.needs" (dict "root" $ "pool" $pool) | fromYaml).mps }}
+    {{- $first = append $first (include "gpu-runtime.mpsSupervisor" $name) }}
+  {{- end }}
+{{- end }}
 {{- $account := dict "root" . "name" "gpu-runtime-remover" "annotations" $hook }}
 {{ include "gpu-runtime.account" (merge (dict "rules" (include "gpu-runtime.removerRules" .)) $account) }}
 ---

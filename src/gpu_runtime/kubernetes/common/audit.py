@@ -1,5 +1,7 @@
 """Follows the runtime's log, and reports each pod's container that asked for more GPUs than it was allocated.
 
+It also reports one whose own /dev/shm keeps it from using MPS.
+
 The runtime has no credentials and must not wait, so the log is how the news gets from a start to the cluster.
 """
 
@@ -18,6 +20,7 @@ from gpu_runtime.base import limits
 from gpu_runtime.base.errors import reason
 from gpu_runtime.kubernetes.common.events import EventRecorder, PodRef
 from gpu_runtime.linux.confined import Root
+from gpu_runtime.plan import mps
 from gpu_runtime.service.process import Notices
 
 _PERIOD_SECONDS = 1
@@ -70,6 +73,17 @@ def parse_excess(line: bytes) -> Excess | None:
         )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
+
+
+def parse_hidden_memory(line: bytes) -> PodRef | None:
+    """Gives the pod that a line warns of its /dev/shm, or None for any other line."""
+    try:
+        record = json.loads(line) if mps.HIDDEN_CODE.encode() in line else {}
+        if record.get("code") == mps.HIDDEN_CODE and record["pod"]["namespace"] and record["pod"]["name"]:
+            return PodRef(*(str(record["pod"][field]) for field in PodRef._fields))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        pass
+    return None
 
 
 class LogTail:
@@ -129,6 +143,9 @@ class Audit:
                 while (path := self._log_file()) and (lines := self._tail.read(path)):
                     for excess in filter(None, map(parse_excess, lines)):
                         self._report(excess)
+                    for pod in filter(None, map(parse_hidden_memory, lines)):
+                        message = f"In this pod, {mps.HIDDEN}"
+                        self._events.record("MPSMemoryHidden", message, pod, occurrence=message)
                 notices.say([])
             except OSError as error:
                 notices.say([f"pods are not told when their requests are cut: cannot read {reason(error)}."])

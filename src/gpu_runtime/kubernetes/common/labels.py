@@ -47,6 +47,7 @@ class Sharing(NamedTuple):
     replicas: int = 1
     is_renamed: bool = False
     """The replicas have a resource name of their own, so the product need not warn of them."""
+    strategy: str = "time-slicing"
 
 
 class Offering(NamedTuple):
@@ -56,6 +57,7 @@ class Offering(NamedTuple):
     selection: Selection = Selection()
     sharing: Mapping[str, Sharing] = {}
     """By the name that the resource has when it is not shared."""
+    mps: bool = False
 
 
 _NOT_OFFERED = Sharing(replicas=0)
@@ -70,7 +72,7 @@ def make_labels(features: Features, offering: Offering, warnings: list[str]) -> 
     of_node |= {
         "gpu.machine": features.machine,
         "mig.capable": any(gpu.mig_capable for gpu in gpus),
-        "mps.capable": False,
+        "mps.capable": offering.mps,
     }
     if offering.mig_strategy != "none":
         of_node["mig.strategy"] = offering.mig_strategy
@@ -163,7 +165,7 @@ def _resource(model: str, suffixes: list[str], count: int, sharing: Sharing) -> 
         "product": label_value(model, _LONGEST_VALUE - len(suffix)) + suffix,
         "count": count,
         "replicas": sharing.replicas,
-        "sharing-strategy": "time-slicing" if is_shared else "none",
+        "sharing-strategy": sharing.strategy if is_shared else "none",
     }
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 DEVICE_PLUGIN = "gpu-device-plugin"
 DRA_DRIVER = "gpu-dra-driver"
+MPS_SUPERVISOR = "gpu-mps-supervisor"
 VENDOR = "nvidia.com/"
 GPU_RESOURCE = f"{VENDOR}gpu"
 

@@ -47,6 +47,7 @@ class ServiceConfig:
     labels_file: str = ""
     mig_manager: bool = False
     mig_config_file: str = ""
+    mps_root: str = "/run/nvidia/mps"
     listen: tuple[str, int] | None = None
     health_quiet_period: float = 60
     health_poll_interval: float = 1
@@ -110,6 +111,9 @@ def device_names(value: object) -> tuple[str, ...]:
 
 
 # fmt: off
+MPS_ROOT = Option("mps_root", "--mps-root", "MPS_ROOT", "flags.mpsRoot",
+                  lambda value: path(value) or ServiceConfig.mps_root,
+                  "The host's directory for MPS. Default: /run/nvidia/mps.")
 COMMON_OPTIONS = (
     Option("node_name", "--node-name", "NODE_NAME", "", _node_name,
            "This node's name in the cluster. A DRA driver needs it. Without it the API server is not used."),
@@ -123,6 +127,7 @@ COMMON_OPTIONS = (
            "Give the GPUs the MIG layout that the Node's label nvidia.com/mig.config names. Default: false."),
     Option("mig_config_file", "--mig-config-file", "MIG_CONFIG_FILE", "", path,
            "Layouts for that label, in mig-parted's format. Default: only the stock ones, such as all-1g.10gb."),
+    MPS_ROOT,
     Option("listen", "--listen", "", "", address, "HOST:PORT for /metrics, /readyz and /healthz. Default: off."),
     Option("health_quiet_period", "--health-quiet-period", "", "", seconds,
            "Seconds after a transient fault until the device is probed again. Default: 60."),

@@ -14,8 +14,10 @@ from typing import NamedTuple
 from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.cdi import generate
 from gpu_runtime.kubernetes.common import specs
+from gpu_runtime.kubernetes.common.mps.orders import MpsRoot
+from gpu_runtime.kubernetes.device_plugin import mps
 from gpu_runtime.kubernetes.device_plugin.config import Config
-from gpu_runtime.kubernetes.device_plugin.resources import DevicesById
+from gpu_runtime.kubernetes.device_plugin.resources import DevicesById, is_replica
 from gpu_runtime.linux.files import under
 from gpu_runtime.node.devices import MODESET, UVM, capability_paths, existing_node
 from gpu_runtime.node.model import Accelerator, Node, imex_path
@@ -44,6 +46,7 @@ class Allocator(NamedTuple):
     """The device nodes of every GPU container."""
     shared_cdi_ids: list[str]
     """The CDI devices of every GPU container: features and IMEX channels."""
+    mps_root: MpsRoot
 
     def allocate(
         self, resource: str, devices: DevicesById, ids: Sequence[str]
@@ -90,6 +93,8 @@ class Allocator(NamedTuple):
             )
         for feature in config.features:
             response.envs[FEATURES[feature].variable] = "enabled"
+        if config.mps and any(map(is_replica, ids)):
+            mps.connect(response, self.mps_root, resource, accelerators)
         return response
 
 
@@ -101,7 +106,7 @@ def _resolve(resource: str, devices: DevicesById, ids: Sequence[str], config: Co
             cure="The GPUs or the configuration have just changed: create the pod again.",
             code="kubernetes.unknown-device",
         )
-    if config.one_replica_each and len(ids) > 1 and any("::" in device_id for device_id in ids):
+    if config.one_replica_each and len(ids) > 1 and any(map(is_replica, ids)):
         raise Refusal(
             f"the container asks for {len(ids)} of {resource}, which is shared, and failRequestsGreaterThanOne is set",
             cure="Ask for 1.",
@@ -129,7 +134,9 @@ def prepare_allocator(state: NodeState, config: Config, warnings: list[str]) -> 
     shared = shared_devices(request_for_everything("the kubelet", state.settings), node)
     paths = [*(device.node.path for device in shared), *map(imex_path, channels)]
     cdi_ids = _write_specs(state, node, config, channels, warnings) if config.uses_cdi else []
-    return Allocator(config, node, state.host_settings.dev_root, channels, paths, cdi_ids)
+    return Allocator(
+        config, node, state.host_settings.dev_root, channels, paths, cdi_ids, MpsRoot(config.mps_root)
+    )
 
 
 def _with_unlisted_nodes(state: NodeState, config: Config) -> Node:

@@ -35,7 +35,7 @@ from gpu_runtime.service.watcher import WatchOptions
 
 
 class Share(NamedTuple):
-    """One entry of sharing.timeSlicing.resources."""
+    """One entry of sharing.timeSlicing.resources, or of sharing.mps.resources."""
 
     resource: str
     offered_as: str
@@ -57,6 +57,8 @@ class Config(ServiceConfig):
     mig_strategy: str = "none"
     selection: Selection = Selection()  # noqa: RUF009 (it is immutable)
     shares: tuple[Share, ...] = ()
+    mps: bool = False
+    """The shares are through MPS, and not by time-slicing."""
     one_replica_each: bool = False
     replica_policy: str = "distributed"
 
@@ -70,6 +72,11 @@ class Config(ServiceConfig):
     mofed: bool = False
     imex_channels: tuple[int, ...] = ()
     imex_required: bool = False
+
+    @property
+    def sharing_strategy(self) -> str:
+        """As the node's label spells it."""
+        return "mps" if self.mps else "time-slicing"
 
     @property
     def uses_cdi(self) -> bool:
@@ -152,7 +159,6 @@ OPTIONS = (
     Option("", "--device-discovery-strategy", "DEVICE_DISCOVERY_STRATEGY", "flags.deviceDiscoveryStrategy",
            one_of("auto", "nvml"), "auto or nvml, which are the same."),
     Option("", "--fail-on-init-error", "FAIL_ON_INIT_ERROR", "flags.failOnInitError", boolean, _NO_EFFECT),
-    Option("", "--mps-root", "MPS_ROOT", "flags.mpsRoot", text, _NO_EFFECT),
     Option("", "--cdi-feature-flags", "CDI_FEATURE_FLAGS", "", items, _NO_EFFECT, repeats=True),
     Option("", "--cdi-disable-hooks", "CDI_DISABLE_HOOKS", "", items, _NO_EFFECT, repeats=True),
 )
@@ -194,7 +200,7 @@ def parse_config(content: str, overrides: dict[str, Any], warnings: list[str]) -
 
 _VENDOR = "nvidia.com/"
 _LONGEST_RESOURCE = 63
-_SLICING = "sharing.timeSlicing"
+_SLICING, _MPS = "sharing.timeSlicing", "sharing.mps"
 _SHARES = f"{_SLICING}.resources"
 
 
@@ -223,20 +229,22 @@ _SHARE_FIELDS = {
     "rename": lambda value: value and _resource_name(value),
     "devices": _shared_devices,
 }
+_SHARING_FIELDS = {
+    "renameByDefault": boolean,
+    "failRequestsGreaterThanOne": boolean,
+    "resources": list_of(table(_SHARE_FIELDS, allow_unknown=True)),
+}
 _FIELDS = {option.key: option.validator for option in OPTIONS if option.key} | {
     "devices.include": device_names,
     "devices.exclude": device_names,
-    f"{_SLICING}.renameByDefault": boolean,
-    f"{_SLICING}.failRequestsGreaterThanOne": boolean,
-    _SHARES: list_of(table(_SHARE_FIELDS, allow_unknown=True)),
+    **{f"{section}.{key}": kind for section in (_SLICING, _MPS) for key, kind in _SHARING_FIELDS.items()},
 }
-_SECTIONS = ("flags", "flags.plugin", "imex", "devices", "sharing", _SLICING)
+_SECTIONS = ("flags", "flags.plugin", "imex", "devices", "sharing", _SLICING, _MPS)
 # The last two are for the program that labels nodes.
 _KNOWN_KEYS = (
     *_FIELDS,
     *_SECTIONS,
     "version",
-    "sharing.mps",
     "resources",
     "flags.gfd",
     "flags.useNodeFeatureAPI",
@@ -282,24 +290,26 @@ def _fields(found: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
     """Turns the flattened file into fields of Config. Raises ValueError."""
     if found.get("version", "v1") != "v1":
         raise ValueError(f"it has version {quoted(str(found['version']))}, and this release reads v1")
-    if "sharing.mps" in found:
-        raise ValueError(f"sharing.mps asks for MPS, which is not supported yet; use {_SLICING}")
-    if _SLICING in found and not found.get(_SHARES):
-        raise ValueError(f"{_SHARES} must be a list of entries, each with name and replicas")
+    sharing = _MPS if _MPS in found else _SLICING
+    if sharing in found and not found.get(f"{sharing}.resources"):
+        raise ValueError(f"{sharing}.resources must be a list of entries, each with name and replicas")
+    if sharing == _MPS and found.get(_SHARES):
+        warnings.append(f"{_SLICING} is ignored, since there is {_MPS} too. Remove one.")
     if found.get("resources"):
         warnings.append(f"the key resources is ignored, as by NVIDIA's plugin. Use {_SHARES}.")
     found = check(found, table(_FIELDS, allow_unknown=True))
 
     shares = []
-    suffix = ".shared" if found.get(f"{_SLICING}.renameByDefault") else ""
-    for number, entry in enumerate(found.get(_SHARES, ())):
-        place = f"{_SHARES}[{number}]"
+    suffix = ".shared" if found.get(f"{sharing}.renameByDefault") else ""
+    for number, entry in enumerate(found.get(f"{sharing}.resources", ())):
+        place = f"{sharing}.resources[{number}]"
         warnings += [_unknown_key(f"{place}.{key}") for key in entry if key not in _SHARE_FIELDS]
         offered_as = entry.get("rename") or check(entry["name"] + suffix, _resource_name, f"{place}.rename")
         shares.append(Share(entry["name"], offered_as, entry["replicas"], entry.get("devices")))
     return {option.field: found[option.key] for option in OPTIONS if option.key in found} | {
         "selection": Selection(found.get("devices.include"), found.get("devices.exclude", ())),
-        "one_replica_each": found.get(f"{_SLICING}.failRequestsGreaterThanOne", False),
+        "one_replica_each": found.get(f"{sharing}.failRequestsGreaterThanOne", sharing == _MPS),
+        "mps": sharing == _MPS,
         "shares": tuple(shares),
     }
 

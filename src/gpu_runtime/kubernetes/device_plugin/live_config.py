@@ -20,7 +20,7 @@ from gpu_runtime.kubernetes.device_plugin import last_config
 from gpu_runtime.kubernetes.device_plugin.allocate import prepare_allocator
 from gpu_runtime.kubernetes.device_plugin.config import Config, check_sources, parse_config
 from gpu_runtime.kubernetes.device_plugin.config_source import CONFIG_LABEL, ConfigSource, Revision
-from gpu_runtime.kubernetes.device_plugin.resources import make_resources
+from gpu_runtime.kubernetes.device_plugin.resources import is_replica, make_resources
 from gpu_runtime.node.model import Gpu
 from gpu_runtime.service.watcher import NodeState, NodeWatcher, Observation, WatchOptions
 
@@ -45,7 +45,7 @@ def changed_gpus(gpus: tuple[Gpu, ...], before: Config, after: Config) -> list[G
     try:
         old = _ids_by_uuid(gpus, before)
     except Refusal:  # nothing is on offer, but pods from when it was must not come to share
-        return list(gpus) if before.shares != after.shares else []
+        return list(gpus) if (before.shares, before.mps) != (after.shares, after.mps) else []
     new = _ids_by_uuid(gpus, after)
     changed = {uuid for uuid, ids in old.items() if new.get(uuid) != ids}
     cut = (
@@ -54,11 +54,13 @@ def changed_gpus(gpus: tuple[Gpu, ...], before: Config, after: Config) -> list[G
     return [gpu for gpu in cut if gpu.uuid in changed or gpu.mig_devices]
 
 
-def _ids_by_uuid(gpus: tuple[Gpu, ...], config: Config) -> dict[str, set[tuple[str, str]]]:
-    ids: dict[str, set[tuple[str, str]]] = {}
+def _ids_by_uuid(gpus: tuple[Gpu, ...], config: Config) -> dict[str, set[tuple[str, ...]]]:
+    """Gives each device's resources and ids, each with the directory of the MPS daemon that its pods depend on."""
+    ids: dict[str, set[tuple[str, ...]]] = {}
     for resource, devices in make_resources(gpus, config, []).items():
         for device_id, accelerator in devices.items():
-            ids.setdefault(accelerator.uuid, set()).add((resource, device_id))
+            daemon = config.mps_root if config.mps and is_replica(device_id) else ""
+            ids.setdefault(accelerator.uuid, set()).add((resource, device_id, daemon))
     return ids
 
 

@@ -19,5 +19,6 @@ def offering_of(config: Config, gpus: tuple[Gpu, ...]) -> Offering:
             is_named(share.devices, accelerator)
             for accelerator in accelerators_of(select_gpus(gpus, config.selection, []))
         ):
-            sharing.setdefault(share.resource, Sharing(share.replicas, share.offered_as != share.resource))
-    return Offering(config.mig_strategy, config.selection, sharing)
+            is_renamed = share.offered_as != share.resource
+            sharing.setdefault(share.resource, Sharing(share.replicas, is_renamed, config.sharing_strategy))
+    return Offering(config.mig_strategy, config.selection, sharing, config.mps)

@@ -16,11 +16,14 @@ from gpu_runtime.install.launchers import HOOK, WRAPPER
 from gpu_runtime.kubernetes.common import in_use
 from gpu_runtime.kubernetes.common.labeller import Labeller, outputs_of
 from gpu_runtime.kubernetes.common.metrics import kubelet_metrics
+from gpu_runtime.kubernetes.common.mps.orders import MpsRoot, Order
+from gpu_runtime.kubernetes.common.mps.watch import OrderWatch
 from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN
 from gpu_runtime.kubernetes.common.offered import Listed
 from gpu_runtime.kubernetes.common.ownership import Overlap
 from gpu_runtime.kubernetes.common.selection import select_gpus
 from gpu_runtime.kubernetes.common.service import Service
+from gpu_runtime.kubernetes.device_plugin import mps
 from gpu_runtime.kubernetes.device_plugin.allocate import prepare_allocator
 from gpu_runtime.kubernetes.device_plugin.config import Config
 from gpu_runtime.kubernetes.device_plugin.endpoint import Endpoint
@@ -29,7 +32,8 @@ from gpu_runtime.kubernetes.device_plugin.offering import offering_of
 from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
 from gpu_runtime.kubernetes.device_plugin.resources import DevicesById, make_resources
 from gpu_runtime.kubernetes.device_plugin.servicer import Offer, Servicer
-from gpu_runtime.node.model import Gpu
+from gpu_runtime.node.health.faults import Fault
+from gpu_runtime.node.model import Accelerator, Gpu
 from gpu_runtime.service.metrics import Samples
 from gpu_runtime.service.watcher import NodeState, Observation
 
@@ -50,6 +54,8 @@ class DevicePlugin(Service):
 
         self._labeller = Labeller(outputs_of(self._config, self.own_node))
         self.threads += self._labeller.threads
+        self._mps_root, self._mps_orders = MpsRoot(self._config.mps_root), dict[str, Order]()
+        self._mps = OrderWatch(self.events)
         self._endpoints: dict[str, Endpoint] = {}
         self._offers: dict[str, Offer] = {}
         self._offered_for: object = None
@@ -69,6 +75,7 @@ class DevicePlugin(Service):
         elif due and self._live.is_settled and state and state.options == self._config.watch_options:
             self._offered_for = state, self._config
             self._make_offers(state)
+        self._mps.follow(self._mps_root, self._mps_orders)
         self._serve_offers()
         offering = offering_of(self._config, state.node.gpus if state else ())
         self._labeller.update(observation, offering if self._live.is_settled else None)
@@ -79,7 +86,7 @@ class DevicePlugin(Service):
         if not self._live.is_settled:
             lacking = self._live.status.message or lacking or "the configuration is still being checked"
         self._unready = "\n".join(dict.fromkeys(filter(None, [lacking, self.why_none_usable(), *problems])))
-        self.notices.say([*self._live.warnings, *self._offer_warnings, *problems])
+        self.notices.say([*self._live.warnings, *self._offer_warnings, *self._mps.warnings, *problems])
 
     def reload(self) -> None:
         self._offered_for = None
@@ -94,6 +101,9 @@ class DevicePlugin(Service):
 
     def listed(self) -> list[Listed]:
         return [entry for offer in self._offers.values() for entry in offer.listed]
+
+    def fault_of(self, accelerator: Accelerator) -> Fault | None:
+        return super().fault_of(accelerator) or self._mps.faults.get(accelerator.uuid)
 
     def why_nothing_offered(self) -> str:
         return self._offer_problem
@@ -131,6 +141,7 @@ class DevicePlugin(Service):
         self.watch_health(state, tuple(gpu for gpu in gpus if gpu.uuid in selected))
         try:
             resources = self._keep_owned(make_resources(gpus, config, self._offer_warnings))
+            self._order_daemons(resources)
             if not resources:
                 self._offer_nothing(
                     self.ownership.problem
@@ -147,13 +158,21 @@ class DevicePlugin(Service):
         self._offers = {
             name: Offer(
                 devices,
-                Chooser(devices, state.links, config.replica_policy),
+                Chooser(devices, state.links, config.replica_policy, one_gpu=config.mps),
                 allocator,
                 _listed(name, devices),
             )
             for name, devices in resources.items()
         }
         self._live.note_working()
+
+    def _order_daemons(self, resources: dict[str, DevicesById]) -> None:
+        """Asks for the MPS daemons that these resources need, and no others. They stay when the plugin ends."""
+        if self._mps_root.on_host != self._config.mps_root:
+            mps.keep_orders(self._mps_root, {})
+            self._mps_root = MpsRoot(self._config.mps_root)
+        self._mps_orders = mps.orders_for(resources) if self._config.mps else {}
+        mps.keep_orders(self._mps_root, self._mps_orders)
 
     def _offer_nothing(self, problem: str) -> None:
         self._offers, self._offer_problem = {}, problem

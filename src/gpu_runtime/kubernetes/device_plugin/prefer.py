@@ -17,7 +17,9 @@ class Chooser:
     Inside, an accelerator is its number in `accelerators`.
     """
 
-    def __init__(self, devices: DevicesById, links: Links, policy: str) -> None:
+    def __init__(self, devices: DevicesById, links: Links, policy: str, *, one_gpu: bool = False) -> None:
+        """With `one_gpu`, as for MPS, a container's replicas are on one GPU if any has enough."""
+        self._one_gpu = one_gpu
         self.accelerators = list({accelerator.uuid: accelerator for accelerator in devices.values()}.values())
         """Each once, however many replicas it has."""
         numbers = {accelerator.uuid: number for number, accelerator in enumerate(self.accelerators)}
@@ -48,10 +50,14 @@ class Chooser:
         left: dict[int, list[str]] = {}
         for device_id in free:
             left.setdefault(self._numbers[device_id], []).append(device_id)
+        if self._one_gpu:
+            left = {number: ids for number, ids in left.items() if len(ids) >= count} or left
         mine, affinity = Counter(held), self._connections.affinity(held)
 
         def rank(number: int) -> tuple[int, ...]:
             in_use = self._replicas[number] - len(left[number])
+            if self._one_gpu and mine[number]:
+                return (-len(self._ranks) - 1,)
             # Two replicas of one GPU are no more than one, so a request is spread before the load is.
             return (-in_use, -affinity[number]) if self._packed else (mine[number], in_use, -affinity[number])
 

@@ -1,4 +1,4 @@
-"""Decides which devices are offered under which resource names: MIG strategies, then time-slicing. Pure."""
+"""Decides which devices are offered under which resource names: MIG strategies, then sharing. Pure."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ MOST_IDS = 50_000
 
 DevicesById = dict[str, Accelerator]
 """By the id that the kubelet knows: a UUID, or UUID::n for a replica."""
+
+
+def is_replica(device_id: str) -> bool:
+    return "::" in device_id
 
 
 def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -> dict[str, DevicesById]:
@@ -40,6 +44,8 @@ def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -
     shared: set[str] = set()
     for share in config.shares:
         chosen = _shared_by(share, unshared.get(share.resource, []), shared, gpus, warnings)
+        for accelerator in chosen if config.mps else ():
+            _check_mps(accelerator, share.replicas, warnings)
         devices = resources.setdefault(share.offered_as, {})
         if len(devices) + len(chosen) * share.replicas > MOST_IDS:
             raise Refusal(
@@ -65,6 +71,26 @@ def make_resources(gpus: tuple[Gpu, ...], config: Config, warnings: list[str]) -
             "NVIDIA_VISIBLE_DEVICES. For such pods, use deviceListStrategy volume-mounts or cdi-cri."
         )
     return resources
+
+
+def _check_mps(accelerator: Accelerator, replicas: int, warnings: list[str]) -> None:
+    """Refuses what NVIDIA's plugin does: MIG, and more replicas than an MPS server takes clients."""
+    gpu = accelerator.gpu
+    if gpu.mig_enabled:
+        raise Refusal(
+            f"sharing.mps covers GPU {gpu.index}, which is in MIG mode",
+            cure="Leave it out with `devices`, or use sharing.timeSlicing.",
+            code="configuration.mps-on-mig",
+        )
+    is_old = (0, 0) < tuple(map(int, gpu.compute_capability.split("."))) < (7, 5)
+    if replicas > (most := 16 if is_old else 48):
+        raise Refusal(
+            f"sharing.mps asks for {replicas} replicas of GPU {gpu.index}, which can have {most}",
+            cure="Lower replicas.",
+            code="configuration.too-many-replicas",
+        )
+    if not (gpu.memory or gpu.fault):
+        warnings.append(f"GPU {gpu.index} does not tell its memory, so its MPS clients have no memory limit.")
 
 
 def _single(gpus: tuple[Gpu, ...]) -> dict[str, list[Accelerator]]:
@@ -117,13 +143,13 @@ def _shared_by(
     """
     if isinstance(share.devices, tuple):
         warnings += [
-            f"time-slicing of {share.resource} names {name}, which this node does not have."
+            f"sharing of {share.resource} names {name}, which this node does not have."
             for name in absent_names(share.devices, gpus)
         ]
         chosen = [accelerator for accelerator in accelerators if is_named(share.devices, accelerator)]
         if twice := [accelerator for accelerator in chosen if accelerator.uuid in taken]:
             raise Refusal(
-                f"two entries of sharing.timeSlicing.resources cover device {twice[0].name}",
+                f"two entries of the sharing resources cover device {twice[0].name}",
                 cure="Give them different devices, and put those with a list first.",
                 code="configuration.shared-twice",
             )
@@ -133,8 +159,8 @@ def _shared_by(
         ]
         if share.devices and 0 < len(chosen) < share.devices:
             warnings.append(
-                f"time-slicing of {share.resource} asks for {share.devices} devices, and finds {len(chosen)}."
+                f"sharing of {share.resource} asks for {share.devices} devices, and finds {len(chosen)}."
             )
     if not chosen:
-        warnings.append(f"time-slicing of {share.resource} is skipped: this node has no such devices.")
+        warnings.append(f"sharing of {share.resource} is skipped: this node has no such devices.")
     return chosen

@@ -1,45 +1,34 @@
-"""A claim's opaque configuration: which entry counts for each device, and how it is applied and undone.
+"""A claim's opaque configuration: which entry counts for each device, and what it asks for.
 
-The form is that of NVIDIA's driver. Its one subject is how a device is shared, and `STRATEGIES` holds the
-ways that we honour.
+The form is that of NVIDIA's driver. Its one subject is how a device is shared, which `claim_sharing` sets up.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
+from lightkube.utils.quantity import parse_quantity
 from voluptuous import Required
 
 from gpu_runtime.base.errors import Refusal, quoted
-from gpu_runtime.config.validation import Validator, check, one_of, table
+from gpu_runtime.config.validation import Validator, boolean, check, integer, must_be, one_of, table
 from gpu_runtime.kubernetes.common.claims import (
     AllocationResult,
     ClaimAllocation,
-    ClaimRef,
     OpaqueConfig,
     Parameters,
     PreparedClaim,
 )
+from gpu_runtime.kubernetes.common.mps.orders import Order
+from gpu_runtime.kubernetes.common.names import DRA_DRIVER
 from gpu_runtime.node.model import Accelerator
-from gpu_runtime.plan.edits import Edits
 
 _GPU_KIND, _MIG_KIND = "GpuConfig", "MigDeviceConfig"
-
-
-class Strategy(NamedTuple):
-    """One value of sharing.strategy. Both steps may be repeated, and may follow a crash halfway through either."""
-
-    apply: Callable[[ClaimRef, Accelerator, Parameters], Edits]
-    """Sets a device up, and gives what its containers need beyond the device. It runs for each writing of the spec."""
-    undo: Callable[[ClaimRef, str, Parameters], None]
-    """Puts back the device with that UUID, which may have gone."""
-
-
-STRATEGIES = {
-    # A GPU time-slices by itself, and only its default interval is accepted, so nothing has to change.
-    "TimeSlicing": Strategy(apply=lambda *_: Edits(), undo=lambda *_: None),
-}
+_INTERVALS = ("Default", "Short", "Medium", "Long")  # in the order of nvidia-smi's numbers
+_MPS_CONFIG, _SLICING_CONFIG = "mpsConfig", "timeSlicingConfig"
+_THREADS = "defaultActiveThreadPercentage"
+_MEMORY, _MEMORY_BY_DEVICE = "defaultPinnedDeviceMemoryLimit", "defaultPerDevicePinnedMemoryLimit"
 
 
 def choose_configs(
@@ -48,24 +37,49 @@ def choose_configs(
     """Gives the configuration of each device that has one, by name, and refuses what cannot be honoured."""
     chosen = {}
     for result in allocation.results:
-        if parameters := _last_that_applies(allocation.configs, result, accelerators[result.device]):
-            _strategy_of(parameters)
-            chosen[result.device] = parameters
+        accelerator = accelerators[result.device]
+        if parameters := _last_that_applies(allocation.configs, result, accelerator):
+            is_multi_user = _sharing_of(parameters).get(_MPS_CONFIG, {}).get("multiUser")
+            if is_multi_user and int(accelerator.gpu.compute_capability.partition(".")[0]) < 7:
+                raise _unsupported("has multiUser, which needs compute capability 7.0", "Remove it.")
+            if not result.admin:  # which is for looking, and must not change a GPU under its user
+                chosen[result.device] = parameters
     return chosen
 
 
-def apply_configs(record: PreparedClaim, accelerators: Mapping[str, Accelerator]) -> dict[str, Edits]:
-    """Applies a claim's configuration, and gives the edits for each device. The record must be stored already."""
-    return {
-        device: _strategy_of(parameters).apply(record.claim, accelerators[device], parameters)
-        for device, parameters in record.configs.items()
-    }
+def orders_of(record: PreparedClaim) -> dict[str, Order]:
+    """Gives what a claim needs of the supervisor, by the orders' names, and refuses what cannot be honoured.
+
+    Devices with equal settings have one order, since a container can reach only one MPS daemon.
+    """
+    groups: list[tuple[Parameters, list[str]]] = []
+    for device, parameters in record.configs.items():
+        sharing = _sharing_of(parameters)
+        if not any(sharing == known for known, _ in groups):
+            groups.append((sharing, []))
+        next(uuids for known, uuids in groups if known == sharing).append(record.uuids[device])
+    orders = (_order(sharing, tuple(uuids)) for sharing, uuids in groups)
+    return {f"{record.claim.uid}.{number}": order for number, order in enumerate(orders) if order}
 
 
-def undo_configs(record: PreparedClaim) -> None:
-    """Undoes whatever `apply_configs` may have done for this record."""
-    for device, parameters in reversed(record.configs.items()):
-        _strategy_of(parameters).undo(record.claim, record.uuids[device], parameters)
+def _order(sharing: Parameters, uuids: tuple[str, ...]) -> Order | None:
+    """Gives None for default time-slicing, which a GPU does by itself."""
+    if sharing["strategy"] != "MPS":
+        length = _INTERVALS.index(sharing.get(_SLICING_CONFIG, {}).get("interval") or "Default")
+        return Order(DRA_DRIVER, uuids, time_slice=length) if length else None
+    mps = sharing.get(_MPS_CONFIG, {})
+    limits = dict.fromkeys(uuids, mps.get(_MEMORY, 0))
+    names = {str(index): uuid for index, uuid in enumerate(uuids)} | {uuid: uuid for uuid in uuids}
+    for name, limit in mps.get(_MEMORY_BY_DEVICE, {}).items():
+        if name not in names:
+            raise _unsupported(
+                f"has a memory limit for the device {quoted(name)}, which is not among its {len(uuids)}",
+                "Name a device by its UUID, or by its place among those that the entry is for, from 0.",
+            )
+        limits[names[name]] = limit
+    return Order(
+        DRA_DRIVER, uuids, 0, mps.get(_THREADS, 100), tuple(limits.values()), mps.get("multiUser", False)
+    )
 
 
 def _last_that_applies(
@@ -92,17 +106,44 @@ def _last_that_applies(
 def _section(fields: Mapping[str, Any]) -> Validator:
     """Accepts an object with no other keys than these, or null, which is as good as an empty one."""
     validator = table(fields)
-    return lambda value: validator({} if value is None else value)
+
+    def without_nulls(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: item for key, item in value.items() if item is not None or key not in fields}
+        return {} if value is None else value
+
+    return lambda value: validator(without_nulls(value))
+
+
+def _mebibytes(value: object) -> int:
+    """Accepts a Kubernetes quantity, and rounds it down."""
+    try:
+        amount = parse_quantity(str(value))
+    except (ValueError, ArithmeticError):
+        amount = None
+    if amount is None or not str(value).isprintable() or not 2**20 <= amount < 2**52:
+        raise must_be("a quantity from 1Mi to 4095Ti, such as 10Gi", value)
+    return int(amount) >> 20
+
+
+def _limits(value: object) -> Any:
+    return table(dict.fromkeys(value if isinstance(value, dict) else (), _mebibytes))(value)
 
 
 _TYPE: dict[Any, Any] = {
     Required("apiVersion"): one_of("resource.nvidia.com/v1beta1"),
     Required("kind"): one_of(_GPU_KIND, _MIG_KIND),
 }
-_MIG_SHARING: dict[str, Any] = {"strategy": object, "mpsConfig": object}
+_MPS_FIELDS = {
+    _THREADS: integer(0, 100),
+    _MEMORY: _mebibytes,
+    _MEMORY_BY_DEVICE: _limits,
+    "multiUser": boolean,
+}
+_MIG_SHARING: dict[str, Any] = {"strategy": one_of("TimeSlicing", "MPS"), _MPS_CONFIG: _section(_MPS_FIELDS)}
 _SHARING = {
     _MIG_KIND: _section(_MIG_SHARING),
-    _GPU_KIND: _section(_MIG_SHARING | {"timeSlicingConfig": _section({"interval": object})}),
+    _GPU_KIND: _section(_MIG_SHARING | {_SLICING_CONFIG: _section({"interval": one_of(*_INTERVALS)})}),
 }
 
 
@@ -112,20 +153,16 @@ def _read_parameters(value: object) -> Parameters:
     return _checked(typed, table(_TYPE | {"sharing": object}), "parameters")
 
 
-def _strategy_of(parameters: object) -> Strategy:
-    """Refuses an entry whose sharing is not honoured, and otherwise gives its strategy."""
+def _sharing_of(parameters: object) -> Parameters:
+    """Gives an entry's checked `sharing`, with its strategy filled in."""
     entry = _read_parameters(parameters)
-    sharing = _checked(entry.get("sharing"), _SHARING[entry["kind"]], "sharing")
-    strategy = str(sharing.get("strategy", "TimeSlicing"))
-    cure = "Remove sharing: containers and pods that refer to one claim share its GPUs by time-slicing."
-    if strategy == "MPS" or sharing.get("mpsConfig") is not None:
-        raise _unsupported("asks for MPS, which is not supported yet", cure)
-    if strategy not in STRATEGIES:
-        raise _unsupported(f"has the unknown sharing.strategy {quoted(strategy)}", cure)
-    if (interval := sharing.get("timeSlicingConfig", {}).get("interval")) not in (None, "Default"):
-        cause = f"asks for the time-slicing interval {quoted(str(interval))}, which is not supported yet"
-        raise _unsupported(cause, "Use Default.")
-    return STRATEGIES[strategy]
+    sharing = {"strategy": "TimeSlicing"} | _checked(entry.get("sharing"), _SHARING[entry["kind"]], "sharing")
+    if (other := _SLICING_CONFIG if sharing["strategy"] == "MPS" else _MPS_CONFIG) in sharing:
+        raise _unsupported(
+            f"has sharing.{other}, but its strategy is {sharing['strategy']}",
+            "Remove it, or change the strategy.",
+        )
+    return sharing
 
 
 def _checked(value: object, validator: Validator, where: str) -> dict[str, Any]:

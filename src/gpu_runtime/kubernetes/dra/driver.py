@@ -21,6 +21,7 @@ from gpu_runtime.kubernetes.common.dra_endpoint import ClaimServicer, DraEndpoin
 from gpu_runtime.kubernetes.common.labeller import Labeller, outputs_of
 from gpu_runtime.kubernetes.common.labels import Offering
 from gpu_runtime.kubernetes.common.metrics import kubelet_metrics
+from gpu_runtime.kubernetes.common.mps.watch import OrderWatch
 from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN, DRA_DRIVER, GPU_DRA
 from gpu_runtime.kubernetes.common.offered import Listed
 from gpu_runtime.kubernetes.common.ownership import Overlap
@@ -74,6 +75,7 @@ class DraDriver(Service):
         self._preparer = Preparer(
             config, settings, cluster, self.watcher, self._pools, self.faults, self._partitioner
         )
+        self._mps = OrderWatch(self.events)
         self._servicer = ClaimServicer(GPU_DRA, config.node_name, self._preparer)
         self._endpoint = DraEndpoint(GPU_DRA, root, self._servicer.methods, self._publisher.check)
         self._health = dra_health.HealthServicer(config.node_name)
@@ -109,7 +111,14 @@ class DraDriver(Service):
 
         devices = pool.devices if pool else {}
         faults = {name: self.faults.fault_of(*device.accelerator) for name, device in devices.items()}
-        self._health.update({name: self._health_of(fault) for name, fault in faults.items()})
+        # A dead MPS daemon is news for the claim's pods. The device is fit for the next claim, so it gets no taint.
+        self._mps.follow(self._preparer.sharing.root, self._preparer.sharing.current_orders())
+        self._health.update(
+            {
+                name: self._health_of(faults[name] or self._mps.faults.get(device.accelerator.uuid))
+                for name, device in devices.items()
+            }
+        )
         # A pod that is scheduled before the kubelet knows of us fails to prepare, and waits long to try again.
         if self._endpoint.registrations:
             self._publisher.offer(
@@ -123,6 +132,7 @@ class DraDriver(Service):
                 problem,
                 *(pool.warnings if pool else ()),
                 *self._claim_problems,
+                *self._mps.warnings,
                 *self._partitioner.problems.values(),
             ]
         )

@@ -28,8 +28,10 @@ from gpu_runtime.kubernetes.common.claims import (
 )
 from gpu_runtime.kubernetes.common.cluster import NOT_FOUND, Cluster, ClusterError
 from gpu_runtime.kubernetes.common.in_use import InUse
+from gpu_runtime.kubernetes.common.mps.orders import MpsRoot
 from gpu_runtime.kubernetes.common.names import GPU_DRA, cdi_name
-from gpu_runtime.kubernetes.dra.claim_config import apply_configs, choose_configs, undo_configs
+from gpu_runtime.kubernetes.dra.claim_config import choose_configs, orders_of
+from gpu_runtime.kubernetes.dra.claim_sharing import ClaimSharing
 from gpu_runtime.kubernetes.dra.config import Config
 from gpu_runtime.kubernetes.dra.partitioner import Partitioner
 from gpu_runtime.kubernetes.dra.pool import Pool, PoolCache
@@ -60,6 +62,7 @@ class Preparer:
         partitioner: Partitioner,
     ) -> None:
         self.store = ClaimStore(GPU_DRA, config.kubelet_root_dir, _set_aside)
+        self.sharing = ClaimSharing(MpsRoot(config.mps_root))
         self._hook_path, self._cluster = config.hook_path, cluster
         self._watcher, self._pools, self._faults = watcher, pools, faults
         self._partitioner, self._is_dynamic = partitioner, config.dynamic_mig
@@ -129,10 +132,17 @@ class Preparer:
                 raise _too_slow()
             spec = self._spec_path(pool, claim)
             record = PreparedClaim(claim, self._boot, spec, allocation.results, _uuids(accelerators), configs)
+            orders_of(record)  # refuses a mistake before anything has changed
             earlier = self.store.read(claim.uid)
             if not (earlier and earlier.boot_id == self._boot and earlier.uuids == record.uuids):
                 self._check_available(record, accelerators, in_use)
             self._commit(record, earlier, pool, accelerators)
+        try:
+            self.sharing.wait_until_applied(record, deadline)
+        except Refusal:
+            if not earlier:
+                self._take_back(claim)
+            raise
 
     def unprepare(self, claim: ClaimRef) -> None:
         """Removes a claim's spec, undoes its configuration, and removes its record.
@@ -140,12 +150,17 @@ class Preparer:
         Pods cannot end until this succeeds, so it needs neither the API server, nor a GPU, nor even the record.
         MIG instances that were made for it go afterwards, outside the lock.
         """
-        with self._partitioner.serving(claim.uid), self._lock:
+        with self._partitioner.serving(claim.uid):
+            self._take_back(claim)
+            self.sharing.wait_until_undone(claim.uid)
+
+    def _take_back(self, claim: ClaimRef) -> None:
+        with self._lock:
             record = self.store.read(claim.uid)
             _remove_spec(self._spec_dir, claim.uid)
             if record:
                 _remove_spec(os.path.dirname(record.spec), claim.uid)
-                undo_configs(record)
+            self.sharing.undo(claim.uid)
             _remove(self.store.path(claim.uid) + SET_ASIDE)
             _remove(self.store.path(claim.uid))
 
@@ -291,11 +306,11 @@ class Preparer:
         if earlier and earlier.spec != record.spec:
             _remove_spec(os.path.dirname(earlier.spec), uid)
         if earlier and (earlier.uuids, earlier.configs) != (record.uuids, record.configs):
-            undo_configs(earlier)
+            self.sharing.undo(uid)
         if record != earlier:
             self.store.write(record)
         try:
-            edits = {cdi_name(uid, name): own for name, own in apply_configs(record, accelerators).items()}
+            edits = {cdi_name(uid, name): own for name, own in self.sharing.apply(record).items()}
             for name in (cdi_name(uid, result.device) for result in record.results if result.admin):
                 edits[name] = edits.get(name, Edits()).append(specs.watcher_edits(pool.state))
             devices = {cdi_name(uid, name): [accelerator] for name, accelerator in accelerators.items()}
@@ -303,7 +318,7 @@ class Preparer:
             specs.write_spec(record.spec, specs.host_spec(pool.state, GPU_DRA.cdi_kind, devices, hook, edits))
         except Exception:
             if not earlier:
-                undo_configs(record)
+                self.sharing.undo(uid)
                 files.discard(self.store.path(uid))
             raise
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "nvml.h"
 
@@ -76,6 +77,17 @@ static status get_compute_capability(handle device, char *text)
     return result;
 }
 
+/* By nvmlComputeMode_t. -c takes them in any case. */
+static const char *const compute_modes[] = {"Default", "Exclusive_Thread", "Prohibited", "Exclusive_Process"};
+
+static status get_compute_mode(handle device, char *text)
+{
+    unsigned mode = 0;
+    status result = NVML(DeviceGetComputeMode, handle, unsigned *)(device, &mode);
+    snprintf(text, TEXT_SIZE, "%s", compute_modes[mode]);
+    return result;
+}
+
 typedef status getter(handle, char *);
 
 static const struct field {
@@ -89,6 +101,7 @@ static const struct field {
     {"driver_version", "driver_version", "", get_driver_version},
     {"memory.total", "memory.total", " [MiB]", get_memory},
     {"compute_cap", "compute_cap", "", get_compute_capability},
+    {"compute_mode", "compute_mode", "", get_compute_mode},
 };
 
 static const struct field *find_field(const char *name)
@@ -163,9 +176,51 @@ static void print_summary_row(unsigned index, handle gpu)
     print_mig_devices(gpu);
 }
 
+/* Changes */
+
+static const char *new_value;
+
+static void set_compute_mode(unsigned index, handle gpu)
+{
+    unsigned mode = 0;
+    while (mode < 4 && strcasecmp(new_value, compute_modes[mode]) && strcmp(new_value, (char[]){'0' + mode, 0}))
+        mode++;
+    check(NVML(DeviceSetComputeMode, handle, unsigned)(gpu, mode), "Unable to set the compute mode");
+    printf("Set compute mode to %s for GPU %u.\n", new_value, index);
+}
+
+static void set_time_slice(unsigned index, handle gpu)
+{
+    unsigned length = strlen(new_value) == 1 ? (unsigned)(*new_value - '0') : ~0u;
+    check(NVML(SimulatedSetTimeSlice, handle, unsigned)(gpu, length), "Failed to set timeslice policy");
+    printf("Set timeslice policy to %u for GPU %u.\n", length, index);
+}
+
+/* The GPU that -i names, by its index or its UUID. */
+static int print_one(const char *id, void (*print)(unsigned, handle))
+{
+    handle gpu;
+    unsigned index = 0;
+    status result = strspn(id, "0123456789") == strlen(id)
+        ? NVML(DeviceGetHandleByIndex_v2, unsigned, handle *)(atoi(id), &gpu)
+        : NVML(DeviceGetHandleByUUID, const char *, handle *)(id, &gpu);
+    if (result == NOT_FOUND || result == INVALID_ARGUMENT) {
+        puts("No devices were found");
+        return EXIT_NO_DEVICES;
+    }
+    check(result, "Unable to determine the device handle");
+    NVML(DeviceGetIndex, handle, unsigned *)(gpu, &index);
+    print(index, gpu);
+    return 0;
+}
+
+static const char *chosen_id;
+
 /* A GPU that fails does not hide the others. */
 static int print_gpus(unsigned count, void (*print)(unsigned, handle))
 {
+    if (chosen_id)
+        return print_one(chosen_id, print);
     int exit_status = 0;
     for (unsigned index = 0; index < count; index++) {
         handle gpu;
@@ -190,16 +245,23 @@ int main(int argc, char **argv)
 {
     bool list = false;
     char *query = NULL, *format = NULL, *value;
-    for (int i = 1; i < argc; i++) {
-        if (!strcmp(argv[i], "-L") || !strcmp(argv[i], "--list-gpus")) {
+    void (*change)(unsigned, handle) = NULL;
+    bool is_policy = argc > 1 && !strcmp(argv[1], "compute-policy");
+    for (int i = 1 + is_policy; i < argc; i++) {
+        if (!strcmp(argv[i], "-i") && i + 1 < argc) {
+            chosen_id = argv[++i];
+        } else if (!strcmp(argv[i], is_policy ? "--set-timeslice" : "-c") && i + 1 < argc) {
+            change = is_policy ? set_time_slice : set_compute_mode;
+            new_value = argv[++i];
+        } else if (!strcmp(argv[i], "-L") || !strcmp(argv[i], "--list-gpus")) {
             list = true;
         } else if ((value = option_value(argv[i], "--query-gpu="))) {
             query = value;
         } else if ((value = option_value(argv[i], "--format="))) {
             format = value;
         } else {
-            printf("The simulated nvidia-smi has no option %s. It takes -L, or --query-gpu= with "
-                   "--format=csv.\n",
+            printf("The simulated nvidia-smi has no option %s. It takes -L, -i, -c, "
+                   "compute-policy --set-timeslice, or --query-gpu= with --format=csv.\n",
                    argv[i]);
             return EXIT_USAGE;
         }
@@ -225,6 +287,8 @@ int main(int argc, char **argv)
         puts(list ? "No devices found." : "No devices were found");
         return EXIT_NO_DEVICES;
     }
+    if (change)
+        return print_gpus(count, change);
     if (list)
         return print_gpus(count, print_list_entry);
     if (!query) {

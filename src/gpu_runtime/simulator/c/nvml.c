@@ -5,6 +5,7 @@
 #include "nvml_events.h"
 #include "nvml_fields.h"
 #include "nvml_mig.h"
+#include "nvml_modes.h"
 #include "nvml_partition.h"
 #include "nvml_usage.h"
 

@@ -135,7 +135,7 @@ GPU_PROPERTY(nvmlDeviceGetMinorNumber, target.gpu.minor)
 GPU_PROPERTY(nvmlDeviceGetBrand, target.gpu.brand)
 GPU_PROPERTY(nvmlDeviceGetArchitecture, target.gpu.architecture)
 GPU_PROPERTY(nvmlDeviceGetPersistenceMode, 1)
-GPU_PROPERTY(nvmlDeviceGetComputeMode, 0)
+GPU_PROPERTY(nvmlDeviceGetComputeMode, target.gpu.compute_mode)
 /* nvml.h: "zero if MIG is not supported or enabled". */
 GPU_PROPERTY(nvmlDeviceGetMaxMigDeviceCount, target.gpu.mig_enabled ? MAX_MIG_DEVICES : 0)
 

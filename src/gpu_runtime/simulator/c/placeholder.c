@@ -1,4 +1,4 @@
-/* Every driver program but nvidia-smi: says what it is, and succeeds. */
+/* Every driver program that has no source of its own: says what it is, and succeeds. */
 #include "freestanding.h"
 
 static char driver_version[32] = "@DRIVER_VERSION@";

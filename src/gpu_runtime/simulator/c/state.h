@@ -49,7 +49,7 @@ struct gpu {
     unsigned fabric_state, fabric_status, lacks_memory, lacks_events;
     /* From here on it mirrors mig_state.py. */
     unsigned pid, change_ms, lacks_reset, lacks_profiles_while_off, lacks_compute_instances;
-    unsigned mig_enabled, mig_pending, mig_serial, instance_count, mig_count;
+    unsigned mig_enabled, mig_pending, mig_serial, instance_count, mig_count, compute_mode, time_slice;
     struct gpu_instance instances[MAX_MIG_DEVICES];
     struct mig_device mig[MAX_MIG_DEVICES];
 };
