@@ -217,6 +217,28 @@ def test_a_drain_holds_for_every_user_until_undrain(node, roots_launcher, serve,
     assert attempt("all") == {0, 1, 2, 3}
 
 
+@WITH_VERDICTS
+def test_the_service_asks_nothing_about_a_drained_gpu_until_it_changes(node, roots_launcher, serve, attempt):
+    roots_launcher.configure({"nvml-timeout": 3600})
+    service = serve("--interval=0.1", "--health-quiet-period=0")
+    roots_launcher.ctl("drain", "1")
+    wait_for(lambda: "1:0" not in service.offered())
+    node.set_fault(1, "hang")  # so that a question about it would hold up those about GPUs 2 and 3
+    node.inject_xid(1, 48)
+
+    node.set_recovery_action(2, "reset")
+    wait_for(lambda: "2" not in service.offered())
+    node.reset_gpu(2)
+    node.set_mig(3, ["7g.80gb"])
+    wait_for(lambda: {"2", node.gpus[3].mig_devices[0].uuid} <= service.offered())
+    assert attempt("2,3:0") == {2, 3}
+    assert "XID 48" in attempt("1:0")
+
+    node.reset_gpu(1)
+    node.set_mig(1, ["7g.80gb"])
+    wait_for(lambda: node.gpus[1].mig_devices[0].uuid in service.record.read_text())
+
+
 @pytest.mark.node("dgx-a100", gpu_count=2)
 def test_a_drain_closes_every_way_in_and_leaves_running_containers(
     node, launcher, runtime, run_container, refuse

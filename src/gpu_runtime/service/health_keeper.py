@@ -52,7 +52,7 @@ class HealthKeeper:
             self._note_xids(self._log.read(), gpus, state.sighting)
         if state.sighting and state.sighting is not self._reviewed:
             self._reviewed = state.sighting
-            self._ledger.review(gpus, state.sighting.asked_at)
+            self._ledger.review(state.sighting.asked, state.sighting.asked_at)
 
         stored = self._ledger.faults()
         self._known = self._summary(stored, drains)

@@ -20,9 +20,9 @@ from gpu_runtime.node.driver.snapshot import keep_driver
 from gpu_runtime.node.links import cached_links
 from gpu_runtime.node.mig.locks import ModeChanges, mode_changes
 from gpu_runtime.node.mig.restore import restore_layouts
-from gpu_runtime.node.model import Driver, Links, Node
+from gpu_runtime.node.model import Driver, Gpu, Links, Node
 from gpu_runtime.node.view import caller_view
-from gpu_runtime.service import watcher
+from gpu_runtime.service import undrained, watcher
 
 _EMPTY_MIG_SECONDS = 300
 
@@ -36,6 +36,12 @@ class Sighting(NamedTuple):
     asked_at: float
     """By the monotonic clock."""
     links: Links
+    spared: frozenset[int] = frozenset()
+    """The indices of the drained GPUs that NVML was not asked about. They are as it described them earlier."""
+
+    @property
+    def asked(self) -> tuple[Gpu, ...]:
+        return tuple(gpu for gpu in self.node.gpus if gpu.index not in self.spared)
 
 
 class HostState(NamedTuple):
@@ -64,7 +70,7 @@ class HostWatcher(watcher.Watcher):
         self._interval, self._on_change = interval, on_change
         self._config_path, self._is_stuck = "", False
         self._fingerprint: record.Fingerprint | None = None
-        self._mode_changes = ModeChanges()
+        self._mode_changes = self._sighted_modes = ModeChanges()
         self.thread = threading.Thread(target=self._run, name="node", daemon=True)
 
     def start(self) -> None:
@@ -111,6 +117,19 @@ class HostWatcher(watcher.Watcher):
                 code="node.confined",
             )
         has_snapshot = self._take_snapshot(settings, warnings)
+        sighting = self._look_past_drains(settings, fingerprint, warnings)
+        sighting = sighting or self._look_at_all(settings, fingerprint, warnings)
+        node, self._sighted_modes = sighting.node, self._mode_changes
+        self.state = HostState(settings, self._config_path, node.driver, sighting, is_settled=True)
+        if not has_snapshot:
+            return self._back_off()
+        # procfs does not show that such a GPU has left MIG mode.
+        is_empty = any(gpu.mig_enabled and not gpu.mig_devices for gpu in node.gpus)
+        return _EMPTY_MIG_SECONDS if is_empty else watcher.NEVER
+
+    def _look_at_all(
+        self, settings: Settings, fingerprint: record.Fingerprint, warnings: list[str]
+    ) -> Sighting:
         asked_at = time.monotonic()
         with self._turn_to_load_modules(settings) as may_load:
             node = publish.load_whole_node(settings, warnings, load_modules=may_load, health=False)
@@ -118,13 +137,21 @@ class HostWatcher(watcher.Watcher):
         if restore_layouts(settings, node, warnings):
             fingerprint = self._fingerprint = record.take_fingerprint(settings.host_root)
             node = publish.load_whole_node(settings, warnings, load_modules=False, health=False)
-        sighting = Sighting(node, fingerprint, asked_at, cached_links(settings, node))
-        self.state = HostState(settings, self._config_path, node.driver, sighting, is_settled=True)
-        if not has_snapshot:
-            return self._back_off()
-        # procfs does not show that such a GPU has left MIG mode.
-        is_empty = any(gpu.mig_enabled and not gpu.mig_devices for gpu in node.gpus)
-        return _EMPTY_MIG_SECONDS if is_empty else watcher.NEVER
+        return Sighting(node, fingerprint, asked_at, cached_links(settings, node))
+
+    def _look_past_drains(
+        self, settings: Settings, fingerprint: record.Fingerprint, warnings: list[str]
+    ) -> Sighting | None:
+        """Renews the last sighting but for the drained GPUs. Gives None if none is drained, or it is too old."""
+        last = self.state.sighting if self.state else None
+        if last is None or self._mode_changes != self._sighted_modes:
+            return None
+        spared = undrained.gpus_to_spare(settings, last.node, last.fingerprint, fingerprint)
+        if not spared or watcher.usable_driver(settings) != last.node.driver:
+            return None
+        asked_at = time.monotonic()
+        node = undrained.renew_others(settings, last.node, spared, warnings)
+        return Sighting(node, fingerprint, asked_at, last.links, spared)
 
     def _take_snapshot(self, settings: Settings, warnings: list[str]) -> bool:
         """Keeps the driver if the settings ask for that, and says whether nothing went wrong."""
