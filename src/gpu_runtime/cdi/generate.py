@@ -24,16 +24,13 @@ from gpu_runtime.plan.image import Image
 from gpu_runtime.plan.make import make_plan
 from gpu_runtime.plan.model import Device, Plan, Variable
 from gpu_runtime.plan.tree import with_tree
+from gpu_runtime.request.model import NVIDIA, Vendor
 from gpu_runtime.request.read import request_for_everything
 
-KIND = "nvidia.com/gpu"
+KIND = NVIDIA.kind
 # The lowest that allows a name such as "0", and the highest that Podman 4.3 reads.
 DEFAULT_VERSION = "0.5.0"
 _FIRST_VERSION_WITH_GROUPS = "0.7.0"
-
-_NO_FURTHER_GPUS = Edits(
-    env=(Variable("NVIDIA_VISIBLE_DEVICES", "void", "keeps the wrapper from adding the image's `all`"),)
-)
 
 Document = dict[str, Any]
 
@@ -42,8 +39,11 @@ def general_devices(node: Node) -> dict[str, list[Accelerator]]:
     """Gives the devices of the general spec: each working accelerator by index and by UUID, `all` and `none`."""
     working = [accelerator for accelerator in accelerators_of(node.gpus) if not accelerator.outage]
     by_index = {accelerator.name: [accelerator] for accelerator in working}
-    # CDI allows no slash in a name, and an old driver's MIG UUIDs have two.
-    by_uuid = {accelerator.uuid: [accelerator] for accelerator in working if "/" not in accelerator.uuid}
+    by_uuid: dict[str, list[Accelerator]] = {}
+    for accelerator in working:
+        # CDI allows no slash in a name, and an old driver's MIG UUIDs have two. An AMD GPU's partitions share an id.
+        if accelerator.uuid and "/" not in accelerator.uuid:
+            by_uuid.setdefault(accelerator.uuid, []).append(accelerator)
     return by_index | by_uuid | {"all": working, "none": []}
 
 
@@ -53,7 +53,8 @@ def make_spec(
     devices: Mapping[str, list[Accelerator]],
     hook_command: list[str],
     *,
-    kind: str = KIND,
+    vendor: Vendor = NVIDIA,
+    kind: str = "",
     version: str = DEFAULT_VERSION,
     extra: Mapping[str, Edits] | None = None,
 ) -> Document:
@@ -66,23 +67,25 @@ def make_spec(
         _FIRST_VERSION_WITH_GROUPS
     )
 
+    void = Edits(env=(Variable(vendor.variable, "void", "keeps the wrapper from adding the image's `all`"),))
+
     # Sockets come and go, and a missing source would fail every container. The hook mounts those.
     plan = make_plan(request, (), node._replace(services=()), Image(), settings)
-    plan = with_tree(plan, node, settings)
-    migs = sorted(mig_identities(node, (one for accelerators in devices.values() for one in accelerators)))
-    env = ("LC_ALL=C.UTF-8", *([f"{MIG_IDENTITIES}={' '.join(migs)}"] if migs else []))
-    hook = Hook("createRuntime", hook_command[0], tuple(hook_command), env)
-    common = _NO_FURTHER_GPUS.append(
-        node_edits(plan.devices, with_groups=with_groups),
-        Edits(mounts=_driver_mounts(plan), hooks=(hook,)),
-    )
+    common = void.append(node_edits(plan.devices, with_groups=with_groups))
+    if not vendor.only_nodes:
+        migs = sorted(
+            mig_identities(node, (one for accelerators in devices.values() for one in accelerators))
+        )
+        env = ("LC_ALL=C.UTF-8", *([f"{MIG_IDENTITIES}={' '.join(migs)}"] if migs else []))
+        hook = Hook("createRuntime", hook_command[0], tuple(hook_command), env)
+        common = common.append(Edits(mounts=_driver_mounts(with_tree(plan, node, settings)), hooks=(hook,)))
 
     own = {}
     for name, accelerators in devices.items():
         found = (device for one in accelerators for device in accelerator_devices(request, node, one))
         edits = node_edits(found, with_groups=with_groups).append((extra or {}).get(name, Edits()))
-        own[name] = edits if any(edits) else _NO_FURTHER_GPUS  # CDI allows no device without edits
-    return spec_of(kind, own, common, version)
+        own[name] = edits if any(edits) else void  # CDI allows no device without edits
+    return spec_of(kind or vendor.kind, own, common, version)
 
 
 def _driver_mounts(plan: Plan) -> tuple[MountEdit, ...]:

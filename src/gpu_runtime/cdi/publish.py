@@ -16,6 +16,7 @@ from gpu_runtime.node.devices import create_nodes
 from gpu_runtime.node.load import load_node, scope_of
 from gpu_runtime.node.model import Node, outages_of
 from gpu_runtime.node.view import warn_if_confined
+from gpu_runtime.request.model import NVIDIA, Vendor
 from gpu_runtime.request.read import request_for_everything
 
 DEFAULT_OUTPUT = "/var/run/cdi/gpu-runtime.yaml"
@@ -72,10 +73,15 @@ def _root_options(settings: Settings) -> list[str]:
 
 
 def load_whole_node(
-    settings: Settings, warnings: list[str], *, load_modules: bool, health: bool = True
+    settings: Settings,
+    warnings: list[str],
+    *,
+    load_modules: bool,
+    health: bool = True,
+    vendor: Vendor = NVIDIA,
 ) -> Node:
     """Loads all that a spec describes, and makes the host's missing nodes, which rootless engines can only mount."""
-    scope = scope_of(request_for_everything("CDI", settings))._replace(health=health)
+    scope = scope_of(request_for_everything("CDI", settings))._replace(health=health, vendor=vendor)
     node = load_node(settings, scope, warnings, change_host=load_modules, fresh=True)
     create_nodes(settings, list(node.devices.nodes.values()), warnings)
     warn_if_confined(settings, warnings)

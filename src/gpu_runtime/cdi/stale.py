@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpu_runtime.base.versions import parse_version
-from gpu_runtime.cdi.generate import KIND
 from gpu_runtime.linux.files import status_of
 from gpu_runtime.node.devices import UVM
 from gpu_runtime.node.model import Node, accelerators_of
@@ -16,24 +15,26 @@ from gpu_runtime.oci.spec import is_bind
 from gpu_runtime.plan.devices import node_paths
 from gpu_runtime.plan.select import index_by_name
 from gpu_runtime.request.ids import id_key
+from gpu_runtime.request.model import VENDORS
 
 
 def find_stale(spec: dict[str, Any], node: Node | None, *, is_confined: bool = False) -> list[str]:
-    """Lists what the spec says that is no longer true. `node` is None if there is no working driver.
+    """Lists what the spec says that is no longer true. `node` is None if its vendor has no working driver.
 
     A confined caller has other GPUs and indices than the spec's writer had, so it cannot judge the names.
     """
     problems: list[str] = []
     for edits in (spec.get("containerEdits", {}), *(device["containerEdits"] for device in spec["devices"])):
         problems += _host_problems(edits, node)
-    if spec["kind"] == KIND and node:
+    vendor = next((vendor for vendor in VENDORS if vendor.kind == spec["kind"]), None)
+    if vendor and node:
         problems = [
             *_driver_problems(spec, node),
             *(() if is_confined else _gpu_problems(spec, node)),
             *problems,
         ]
-    elif spec["kind"] == KIND and not is_confined:
-        problems = ["no NVIDIA driver is working", *problems]
+    elif vendor and not is_confined:
+        problems = [f"no {vendor.name} driver is working", *problems]
     return list(dict.fromkeys(problems))
 
 
@@ -75,7 +76,7 @@ def _driver_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
 
 
 def _gpu_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
-    """Checks a spec for NVIDIA's GPUs against the accelerators that there are."""
+    """Checks a spec for GPUs against the accelerators that there are."""
     by_name = index_by_name(node.gpus)
     described = set()
     for device in spec["devices"]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from gpu_runtime.base import limits
 from gpu_runtime.base.errors import Refusal
-from gpu_runtime.cdi import generate
 from gpu_runtime.cdi.read import read_spec
 from gpu_runtime.cdi.registry import Registry, load_registry
 from gpu_runtime.cdi.stale import find_stale
@@ -18,6 +17,7 @@ from gpu_runtime.linux.files import read_bytes
 from gpu_runtime.node.load import load_node, scope_of
 from gpu_runtime.node.model import Node
 from gpu_runtime.node.view import confinement
+from gpu_runtime.request.model import NVIDIA, VENDORS, Vendor
 from gpu_runtime.request.read import request_for_everything
 
 
@@ -38,12 +38,9 @@ class Verdict(NamedTuple):
 def check_specs(settings: Settings, paths: list[str]) -> list[Verdict]:
     """Judges these specs against the node, or with no paths, every spec in cdi-spec-dirs."""
     registry = load_registry(settings.cdi_spec_dirs)
-    try:
-        node = load_node(settings, scope_of(request_for_everything("CDI", settings)), [])
-    except Refusal:
-        node = None
+    nodes = {vendor.kind: _node_of(vendor, settings) for vendor in VENDORS}
     paths, is_confined = paths or sorted([*registry.specs, *registry.broken]), bool(confinement(settings))
-    verdicts = [_judge(path, registry, node, is_confined) for path in paths]
+    verdicts = [_judge(path, registry, nodes, is_confined) for path in paths]
     if not is_confined:
         return verdicts
     # sudo stays in the job's cgroup, so the command would leave the whole node a spec of this job's GPUs.
@@ -51,7 +48,16 @@ def check_specs(settings: Settings, paths: list[str]) -> list[Verdict]:
     return [verdict._replace(cure=cure, command="") if verdict.command else verdict for verdict in verdicts]
 
 
-def _judge(path: str, registry: Registry, node: Node | None, is_confined: bool) -> Verdict:
+def _node_of(vendor: Vendor, settings: Settings) -> Node | None:
+    try:
+        return load_node(
+            settings, scope_of(request_for_everything("CDI", settings))._replace(vendor=vendor), []
+        )
+    except Refusal:
+        return None
+
+
+def _judge(path: str, registry: Registry, nodes: dict[str, Node | None], is_confined: bool) -> Verdict:
     try:
         spec = registry.specs.get(path) or read_spec(path)
     except ValueError as error:
@@ -64,17 +70,21 @@ def _judge(path: str, registry: Registry, node: Node | None, is_confined: bool) 
     }:
         problems = tuple(f"{other} defines the same devices" for other in sorted(others))
         return Verdict(path, kind, "conflicting", problems, "Remove one of the two: engines accept neither.")
-    if stale := find_stale(spec, node, is_confined=is_confined):
+    if stale := find_stale(spec, nodes.get(kind, nodes[NVIDIA.kind]), is_confined=is_confined):
         cure = "Have its maker write it again, or remove it."
         if command := _rewrite_command(path, kind):
-            cure = f"Run `{command}`, or let `gpu-runtime-ctl serve` keep it true."
+            service = ", or let `gpu-runtime-ctl serve` keep it true" if kind == NVIDIA.kind else ""
+            cure = f"Run `{command}`{service}."
         return Verdict(path, kind, "stale", tuple(stale), cure, command)
     return Verdict(path, kind, "ok")
 
 
 def _rewrite_command(path: str, kind: str) -> str:
     """Gives no command for another kind, such as the device plugin's: `cdi generate` would destroy its names."""
-    return f"gpu-runtime-ctl cdi generate --output {shlex.quote(path)}" if kind == generate.KIND else ""
+    if kind not in (vendor.kind for vendor in VENDORS):
+        return ""
+    flag = "" if kind == NVIDIA.kind else f" --kind {kind}"
+    return f"gpu-runtime-ctl cdi generate{flag} --output {shlex.quote(path)}"
 
 
 def _stated_kind(path: str) -> str:

@@ -8,7 +8,7 @@ from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.node import health_store, platforms
 from gpu_runtime.node.model import Gpu, Node
-from gpu_runtime.request.model import DeviceId, Request
+from gpu_runtime.request.model import NVIDIA, DeviceId, Request, Vendor
 
 
 class Scope(NamedTuple):
@@ -24,6 +24,7 @@ class Scope(NamedTuple):
     imex_channels: tuple[int, ...] = ()
     health: bool = True
     """Whether to mark the host's faults and drains. A watcher goes without, and gets what NVML says."""
+    vendor: Vendor = NVIDIA
 
 
 def scope_of_ids(ids: tuple[DeviceId, ...]) -> Scope:
@@ -63,7 +64,11 @@ def load_node(
     To leave the caches out altogether, pass `cache.without_caches(settings)`.
     """
     asked_at = time.monotonic()
-    node = platforms.choose_platform(settings).build_node(settings, scope, warnings, change_host, fresh)
+    node = platforms.choose_platform(settings, scope.vendor).build_node(
+        settings, scope, warnings, change_host, fresh
+    )
+    if scope.vendor.only_nodes:
+        return node
     return node._replace(gpus=_judged(node.gpus, settings, scope, asked_at if fresh else None))
 
 

@@ -60,7 +60,10 @@ def resolve_ids(
             raise _unknown(source, device_id, gpus)
         if accelerator.outage:
             raise _out_of_service(source, device_id.text, accelerator)
-        chosen.setdefault(accelerator.name, accelerator)
+        # The partitions of an AMD GPU all answer to its id and its address.
+        parts = [Accelerator(gpu) for gpu in gpus if device_id.key in (gpu.uuid.lower(), gpu.bus_id)]
+        for named in parts or [accelerator]:
+            chosen.setdefault(named.name, named)
     return tuple(chosen.values())
 
 

@@ -7,6 +7,23 @@ from gpu_runtime.base.values import NamedTuple
 MATCH = "GPU_RUNTIME_MATCH"
 
 
+class Vendor(NamedTuple):
+    """A maker of GPUs. Each has indices of its own, and a host may have the GPUs of several."""
+
+    name: str
+    variable: str
+    """What a container asks by."""
+    kind: str
+    """Of its CDI devices."""
+    only_nodes: bool = False
+    """Its driver lends no files, and we neither watch nor hold its GPUs: a container gets just device nodes."""
+
+
+NVIDIA = Vendor("NVIDIA", "NVIDIA_VISIBLE_DEVICES", "nvidia.com/gpu")
+AMD = Vendor("AMD", "AMD_VISIBLE_DEVICES", "amd.com/gpu", only_nodes=True)
+VENDORS = (NVIDIA, AMD)
+
+
 class RequestInput(NamedTuple):
     """The parts of a container's spec that can carry a request."""
 
@@ -58,6 +75,7 @@ class Request(NamedTuple):
     """A driver's file is left out if its path contains one of these, as for --no-persistenced."""
     match: str = ""
     """GPU_RUNTIME_MATCH, which limits what `any` may choose."""
+    vendor: Vendor = NVIDIA
 
     @property
     def count(self) -> int:  # type: ignore[override]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from gpu_runtime.simulator import device_nodes, files, kernel_log, modules, nvml_state, sysfs, versions
+from gpu_runtime.simulator import amd, device_nodes, files, kernel_log, modules, nvml_state, sysfs, versions
 from gpu_runtime.simulator.compiler import MACHINE
 from gpu_runtime.simulator.errors import SimulatorError, check_choice
 from gpu_runtime.simulator.layouts import LAYOUTS
@@ -74,15 +74,20 @@ def _populate(state: State, package: Package, modprobe: bytes) -> SimulatedNode:
     kernel_log.create(root)
     sysfs.add_pci_devices(state)
     files.make_directory(driver_root / "dev")
+    _write_config(state)
+    state.save()
+    node = SimulatedNode(root)
+    if cards := PROFILES[state.profile].amd:
+        amd.add_gpus(state, cards)
+    if not state.gpus:
+        return node
+
     files.write_symlink(driver_root / "lib", "usr/lib")
     files.write_symlink(driver_root / "var/run", "../run")
     files.write_file(driver_root / "sbin/modprobe", modprobe, 0o755)
     _make_socket(driver_root / "run/nvidia-persistenced/socket")
     package.install(keep_old=False)
-    _write_config(state)
     state.save()
-
-    node = SimulatedNode(root)
     node.load_driver(state.driver_version)
     return node
 

@@ -11,7 +11,7 @@ from gpu_runtime.simulator.layouts import LAYOUTS
 from gpu_runtime.simulator.procfs import GLOBAL_CAPABILITIES, INSTANCE_CAPABILITY_MODE
 from gpu_runtime.simulator.state import PRIVATE_DIR, Gpu, State
 
-_VIDEO_GROUP, _RENDER_GROUP = 44, 109
+VIDEO_GROUP, RENDER_GROUP = 44, 109
 # The path below /dev, the name in /proc/devices, and the minor.
 _CONTROL_NODES = {
     "nvidia": [("nvidiactl", "nvidiactl", 255)],
@@ -36,7 +36,7 @@ def can_make_nodes(state: State) -> bool:
     trial = state.root / PRIVATE_DIR / "trial-node"
     try:
         os.mknod(trial, stat.S_IFCHR, os.makedev(state.majors["nvidia"], 0))
-        os.chown(trial, -1, _VIDEO_GROUP)
+        os.chown(trial, -1, VIDEO_GROUP)
     except OSError:
         return False
     finally:
@@ -58,7 +58,7 @@ def all_nodes(state: State) -> list[DeviceNode]:
         nodes.append(
             DeviceNode(f"nvidia{gpu.minor}", "nvidia", gpu.minor, layout.node_mode, layout.node_group)
         )
-        groups = {"card": layout.node_group or _VIDEO_GROUP, "render": _RENDER_GROUP}
+        groups = {"card": layout.node_group or VIDEO_GROUP, "render": RENDER_GROUP}
         for name, (kind, group) in zip(gpu.drm_nodes, groups.items(), strict=True):
             link = f"dri/by-path/pci-{gpu.bus_id}-{kind}"
             nodes.append(DeviceNode(f"dri/{name}", "drm", drm_minor(name), 0o660, group, link))

@@ -22,6 +22,7 @@ _USUAL_MAJORS = {
     "nvidia-caps-imex-channels": 235,
     "nvidia-caps": 236,
     "nvidia-nvlink": 237,
+    "kfd": 238,
     "nvidia-uvm": 508,
 }
 _FIXED_MAJORS = ("nvidia", "drm")

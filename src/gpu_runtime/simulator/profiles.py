@@ -31,6 +31,17 @@ class Slot(NamedTuple):
     model: Model | None = None  # If not the profile's.
 
 
+class AmdCard(NamedTuple):
+    """One of AMD's GPUs, and where it sits."""
+
+    name: str
+    pci_device: int
+    gfx_target_version: int
+    memory_mib: int
+    bus: int
+    compute_partition: str = ""  # Such as CPX. Empty if it cannot be split.
+
+
 class Profile(NamedTuple):
     """A machine that can be simulated."""
 
@@ -38,6 +49,7 @@ class Profile(NamedTuple):
     model: Model
     slots: tuple[Slot, ...]
     nvlinks: dict[tuple[int, int], int]  # How many links join each pair of slots.
+    amd: tuple[AmdCard, ...] = ()
 
     def model_at(self, index: int) -> Model:
         """Gives the model of the GPU with this index. Beyond the last slot, the slots repeat."""
@@ -55,6 +67,8 @@ _A100 = Model("NVIDIA A100-SXM4-80GB", "Nvidia", "Ampere", (8, 0), 81920, 0x20B2
 _A100_40GB = Model(
     "NVIDIA A100-SXM4-40GB", "Nvidia", "Ampere", (8, 0), 40960, 0x20B0, 0x030200, mig.A100_40GB
 )
+_MI210 = AmdCard("AMD Instinct MI210", 0x740F, 90010, 65520, 0x63)
+_MI300X = AmdCard("AMD Instinct MI300X", 0x74A1, 90402, 196592, 0x05, "SPX")
 
 PROFILES = {
     "rtx3050": Profile(
@@ -89,6 +103,20 @@ PROFILES = {
         (Slot(0x07, 0, ()),),
         {},
     ),
+    "mi300x": Profile(
+        "Two AMD MI300Xs, of which the second is split in eight, and no GPU of NVIDIA's",
+        _A100,
+        (),
+        {},
+        amd=(_MI300X, _MI300X._replace(bus=0x27, compute_partition="CPX")),
+    ),
+    "two-vendors": Profile(
+        "A GeForce RTX 3050 and two AMD MI210s",
+        _RTX_3050,
+        (Slot(0x01, -1),),
+        {},
+        amd=(_MI210, _MI210._replace(bus=0x83)),
+    ),
     "mixed": Profile(
         "An A100 between two GeForce RTX 3050s",
         _A100,
@@ -101,7 +129,7 @@ PROFILES = {
 def make_gpus(profile_name: str, count: int | None) -> list[Gpu]:
     """Makes the profile's GPUs in index order. A count other than the profile's cuts or repeats its slots."""
     profile = PROFILES[profile_name]
-    count = count or len(profile.slots)
+    count = (count or len(profile.slots)) if profile.slots else 0
     gpus = []
     for index in range(count):
         slot = profile.slots[index % len(profile.slots)]

@@ -17,11 +17,14 @@ from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_warnings
 from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.diagnostics.specs import Verdict, check_specs
 from gpu_runtime.linux import identity
+from gpu_runtime.node.vendors import vendors_of
 from gpu_runtime.node.view import confinement
+from gpu_runtime.request.model import VENDORS
 
 app = typer.Typer(help="Write, list and check CDI specs.", no_args_is_help=True, rich_markup_mode=None)
 
 _MOST_PROBLEMS = 4
+_BY_KIND = {vendor.kind: vendor for vendor in VENDORS}
 _WRITABLE_VERSIONS = VERSIONS[VERSIONS.index(generating.DEFAULT_VERSION) :]
 
 
@@ -31,6 +34,15 @@ def _check_version(version: str) -> str:
     return version
 
 
+def _check_kind(kind: str) -> str:
+    if kind and kind not in _BY_KIND:
+        raise typer.BadParameter(f"use {' or '.join(_BY_KIND)}")
+    return kind
+
+
+Kind = Annotated[
+    str, typer.Option(help=f"{' or '.join(_BY_KIND)}.", show_default=False, callback=_check_kind)
+]
 Version = Annotated[
     str,
     typer.Option(
@@ -53,10 +65,11 @@ def generate(
     encoding: Annotated[str | None, typer.Option("--format", help="yaml or json.")] = None,
     version: Version = generating.DEFAULT_VERSION,
     hook_path: HookPath = "",
+    kind: Kind = "",
 ) -> None:
     """Describe this node's GPUs as CDI devices.
 
-    Their kind is nvidia.com/gpu.
+    A spec has one kind: nvidia.com/gpu, or amd.com/gpu on a host that has only AMD's GPUs.
 
     \b
     Example:
@@ -79,8 +92,13 @@ def generate(
         publish.hook_program(hook_path), settings, settings, publish.config_to_name(config)
     )
     warnings: list[str] = []
-    node = publish.load_whole_node(settings, warnings, load_modules=identity.is_real_root())
-    spec = generating.make_spec(node, settings, generating.general_devices(node), hook, version=version)
+    vendor, *others_here = (_BY_KIND[kind],) if kind else vendors_of(settings)
+    node = publish.load_whole_node(settings, warnings, load_modules=identity.is_real_root(), vendor=vendor)
+    devices = generating.general_devices(node)
+    spec = generating.make_spec(node, settings, devices, hook, vendor=vendor, version=version)
+    warnings += [
+        f"{one.name}'s GPUs need a spec of their own, from --kind {one.kind}." for one in others_here
+    ]
     if not path:
         sys.stdout.buffer.write(generating.encode_spec(spec, encoding or "yaml"))
     elif others := publish.conflicting_specs(path, spec):

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import sys
 
+from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cli.ctl import cells
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_table, print_warnings
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.diagnostics.ps.ask import ask_service
 from gpu_runtime.diagnostics.ps.document import Json
 from gpu_runtime.diagnostics.settings import settings_despite_errors
 from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import Accelerator, Gpu, Node, accelerators_of, outages_of
+from gpu_runtime.node.vendors import vendors_of
 from gpu_runtime.node.view import warn_if_confined
 from gpu_runtime.plan.select import names_of
+from gpu_runtime.request.model import Vendor
 
 _USE_HEADINGS = ("STATE", "USED", "UTIL", "USERS")
 _USE_FIELDS = ("state", "memory_used_bytes", "utilization_percent", "processes", "holders")
@@ -33,26 +37,49 @@ def list_gpus(as_json: JsonFlag = False) -> None:
     settings = settings_despite_errors(warnings)
     warn_if_confined(settings, warnings)
     print_warnings(warnings)
-    node = load_node(settings, Scope(mig=True), [], fresh=True)
     warnings = []
-    served = ask_service(settings, warnings)
+    (first, node), *others = _load_nodes(settings, warnings).items()
+    served = None if first.only_nodes else ask_service(settings, warnings)
     print_warnings([*warnings, *(served["warnings"] if served else ())])
     uses = _uses(served) if served else {}
     if as_json:
-        print_json(_report(node, uses) | {"service": bool(served)})
+        further = [_report(vendor, other, {}) for vendor, other in others]
+        print_json(_report(first, node, uses) | {"service": bool(served), "other_vendors": further})
         return
-    print(f"Driver {node.driver.version}, CUDA {node.cuda_version}")
+    _print_node(first, node, uses if served else None)
+    for vendor, other in others:
+        print()
+        _print_node(vendor, other, None)
+    if not served and not first.only_nodes:
+        cells.note_missing("holders, usage and free GPUs")
+
+
+def _load_nodes(settings: Settings, warnings: list[str]) -> dict[Vendor, Node]:
+    """Loads each vendor's GPUs. Only the first vendor's refusal stops the command."""
+    nodes: dict[Vendor, Node] = {}
+    for vendor in vendors_of(settings):
+        try:
+            nodes[vendor] = load_node(settings, Scope(mig=True, vendor=vendor), [], fresh=True)
+        except Refusal as refusal:
+            if not nodes:
+                raise
+            warnings.append(str(refusal))
+    return nodes
+
+
+def _print_node(vendor: Vendor, node: Node, uses: dict[str, Json] | None) -> None:
+    """Prints one vendor's GPUs. `uses` is None without the node service."""
+    about = f"for {vendor.variable}" if vendor.only_nodes else f"CUDA {node.cuda_version}"
+    print(f"Driver {node.driver.version}, {about}")
     headings: tuple[str, ...] = ("INDEX", "UUID", "NAME", "MEMORY", "PCI ADDRESS", "NUMA", "DEVICE")
     rows = [row for gpu in node.gpus for row in _rows(gpu, node.devices.paths_of(gpu)[0])]
-    if served:
+    if uses is not None:
         headings += _USE_HEADINGS
         pairs = zip(rows, accelerators_of(node.gpus), strict=True)
         rows = [row + _use_cells(uses.get(accelerator.uuid)) for row, accelerator in pairs]
     print_table(headings, rows)
     for outage in outages_of(node.gpus):
         print(outage)
-    if not served:
-        cells.note_missing("holders, usage and free GPUs")
 
 
 def _uses(served: Json) -> dict[str, Json]:
@@ -105,7 +132,7 @@ def _rows(gpu: Gpu, path: str) -> list[tuple[str, ...]]:
     return rows
 
 
-def _report(node: Node, uses: dict[str, Json]) -> dict[str, object]:
+def _report(vendor: Vendor, node: Node, uses: dict[str, Json]) -> dict[str, object]:
     gpus = [
         {
             "index": gpu.index,
@@ -139,4 +166,9 @@ def _report(node: Node, uses: dict[str, Json]) -> dict[str, object]:
         }
         for gpu in node.gpus
     ]
-    return {"driver_version": node.driver.version, "cuda_version": node.cuda_version, "gpus": gpus}
+    return {
+        "vendor": vendor.name,
+        "driver_version": node.driver.version,
+        "cuda_version": node.cuda_version,
+        "gpus": gpus,
+    }

@@ -47,7 +47,8 @@ def simulate(
             {"root": str(node.root), "config": str(node.config), "device_nodes": node.has_device_nodes}
         )
         return
-    print(f"Built a simulated {profile} node in {node.root}, with driver {node.driver_version}.")
+    driver = f", with driver {node.driver_version}" if node.gpus else ""
+    print(f"Built a simulated {profile} node in {node.root}{driver}.")
     if not node.has_device_nodes:
         print("It has no device nodes, since making them takes root. Dry runs work without.")
     print(f"To use it:\n  export GPU_RUNTIME_CONFIG={shlex.quote(str(node.config))}")

@@ -14,12 +14,17 @@ from gpu_runtime.linux.files import read_text, under
 from gpu_runtime.node import procfs
 from gpu_runtime.node.model import Node, Platform
 from gpu_runtime.node.platforms import nvidia_linux
+from gpu_runtime.request.model import AMD, NVIDIA, Vendor
 
 USUAL = nvidia_linux.PLATFORM
 
 
-def choose_platform(settings: Settings) -> Platform:
+def choose_platform(settings: Settings, vendor: Vendor = NVIDIA) -> Platform:
     """Gives this host's platform. With no sign of another it is the usual one, to load its driver or say why not."""
+    if vendor == AMD:
+        from gpu_runtime.node.platforms import amd
+
+        return amd.PLATFORM
     # Tegra comes first, since it has a module called nvidia too.
     if _has_tegra_files(settings) and not procfs.pci_gpus(settings.host_root):
         return _unsupported("Tegra (Jetson)")
