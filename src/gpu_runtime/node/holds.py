@@ -170,6 +170,12 @@ def prepare_directory(draft: Draft) -> None:
             os.umask(umask)
 
 
+def users_directory_cure(directory: str) -> str:
+    """Says how the operator provides the users' directory."""
+    options = "mode=1777,size=16m,nr_inodes=4096,nosuid,nodev,noexec,X-mount.mkdir"
+    return f"Have root add `tmpfs {directory} tmpfs {options}` to /etc/fstab, and run `mount -a`."
+
+
 def write_hold(draft: Draft, kind: str, pid: int, container: str) -> str:
     """Writes the hold of a process, and gives its path. Raises OSError."""
     try:

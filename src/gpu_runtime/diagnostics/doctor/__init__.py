@@ -22,6 +22,7 @@ from gpu_runtime.diagnostics.doctor import (
     node_service,
     platform,
     probe_container,
+    sharing,
 )
 from gpu_runtime.diagnostics.doctor.finding import FAILURE, Finding, failure, refused, skipped
 from gpu_runtime.diagnostics.doctor.host import Host
@@ -60,6 +61,7 @@ CHECKS = (
     Check("runtime", installation.check_runtime),
     Check("launchers", launchers.check),
     Check("state", installation.check_state),
+    Check("sharing", sharing.check_user_holds),
     Check("service", node_service.check_service),
     Check("cdi", installation.check_cdi, ("nvml", "platform")),
     Check("engines", engines.check_engines),
