@@ -117,6 +117,16 @@ def test_a_row_has_the_documented_fields(ps, run_container, runtime, node):
     ]
 
 
+def test_a_monitor_makes_nobody_shared(ps, run_container):
+    worker = run_container(env=asking_for("0"))
+    monitor = run_container(env=asking_for("0", "utility"))
+
+    assert held(ps("--json"), "monitor", "shared") == {
+        worker.id: [(False, False)],
+        monitor.id: [(True, False)],
+    }
+
+
 def test_sharing_ends_when_one_holder_is_killed(ps, run_container, node, runtime):
     hostile = {"nerdctl/name": "a b\n\x1b[2J\u202e"}
     first = run_container(env=asking_for("0"), edit=lambda spec: spec.update(annotations=hostile))

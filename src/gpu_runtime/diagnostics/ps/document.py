@@ -80,7 +80,7 @@ class _Writer:
             },
             "allocated": holding.allocated,
             "exempt": holding.exempt,
-            "monitor": holding.monitor,
+            "monitor": holding.monitor or holding.only_utility,
             "shared": bool(holding.shared_with),
             "shared_with": holding.shared_with,
             "has_hold": container.pid in use.held_by if use and use.accelerator.is_usable else None,

@@ -18,6 +18,7 @@ from gpu_runtime.linux.processes import Process, list_processes, others_are_hidd
 from gpu_runtime.node import procfs
 from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import Accelerator, Gpu, accelerators_of
+from gpu_runtime.request.capabilities import VARIABLE, is_only_utility
 from gpu_runtime.request.exemptions import is_exempt
 
 _MANIFESTS_NAMESPACE = "kube-system"
@@ -98,13 +99,13 @@ def _describe(held: DriverId, present: dict[DriverId, Accelerator]) -> HeldDevic
 
 
 def _mark_role(holding: Holding, process: Process, settings: Settings) -> Holding:
-    """Marks the containers that are exempt from the allocation policy, and our own services.
+    """Marks the containers that are exempt from the allocation policy, our own services, and other monitors.
 
     A tenant could give its program the name of one of ours, so that counts only where the operator has a say.
     """
     pod = holding.container.pod
     if pod is None:
-        return holding
+        return holding._replace(only_utility=is_only_utility(process.variable(VARIABLE)))
     exempt = is_exempt(pod.namespace, pod.name, pod.container, settings)
     # A script's name comes after its interpreter's.
     programs = {os.path.basename(argument) for argument in process.arguments()[:2]}
@@ -120,7 +121,7 @@ def _mark_shared(holdings: list[Holding]) -> list[Holding]:
     def can_work(holding: Holding) -> bool:
         accelerator = holding.device.accelerator
         is_idle_parent = holding.confined and accelerator and not accelerator.is_usable
-        return not (holding.monitor or is_idle_parent)
+        return not (holding.monitor or holding.only_utility or is_idle_parent)
 
     holders = defaultdict(set)
     for holding in holdings:

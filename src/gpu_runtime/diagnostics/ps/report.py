@@ -102,6 +102,8 @@ class Holding(NamedTuple):
     """Whether its pod's namespace is one in which allocations are not enforced."""
     monitor: bool = False
     """Whether it is our device plugin or DRA driver, which watches the device and runs no work on it."""
+    only_utility: bool = False
+    """Whether it is outside a pod and asks for `utility` alone. It too is shown as a monitor."""
 
 
 class Report(NamedTuple):
