@@ -55,6 +55,27 @@ def test_a_start_steps_back_from_a_gpu_that_was_taken_as_it_chose(tmp_path, take
     assert found == [("ours", LARGE.uuid), ("rival", SMALL.uuid)]
 
 
+@pytest.mark.parametrize(
+    ("count", "match", "cure"),
+    [
+        (3, "", "Ask for at most 2."),
+        (1, "arch>=80", "Ask for what this node has."),
+        (1, "name=A100", "A name must match whole, so write a part of one like name=*A100*."),
+        (1, "profile=1g.10gb", "Ask for a profile that this node has: `any` makes no MIG devices."),
+        (2, "", "Ask for at most 1, or have the operator put GPUs back in service."),
+    ],
+)
+def test_a_request_that_waiting_cannot_satisfy_is_told_what_would(tmp_path, count, match, cure):
+    request = Request("the test", (any_of(count),), frozenset(), match=match)
+    node = NODE._replace(gpus=(SMALL, LARGE._replace(drain="for repair")))
+    settings = Settings(host_root=str(tmp_path), state_dir=str(tmp_path / "state"))
+
+    with pytest.raises(Refusal) as refusal:
+        reserve.reserve_any(request, node, settings, holds.Holder("ours", takes_hold=False))
+
+    assert refusal.value.cure.endswith(cure)
+
+
 def test_a_hold_that_is_about_to_be_taken_back_refuses_nobody(take, rival, monkeypatch):
     path = rival(SMALL)
     monkeypatch.setattr(reserve.time, "sleep", lambda _: os.unlink(path))

@@ -37,6 +37,9 @@ def split_cdi_names(device_list: DeviceList, settings: Settings) -> tuple[list[s
     names = [item for item in items if "=" in item]
     if not names:
         return items, []
+    if mistyped := next((name for name in names if name.lower().startswith("any=")), None):
+        cause = f"{device_list.source} asks for {quoted(mistyped)}, but `any` takes its count after a colon"
+        raise Refusal(cause, cure="Use any, or any:2 for two GPUs.", code="request.bad-any")
     allowed = settings.cdi_allowed_kinds
     forbidden = [kind for name in names if (kind := name.partition("=")[0]) not in allowed]
     if forbidden and not device_list.from_mounts and "*" not in allowed:

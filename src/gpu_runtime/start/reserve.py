@@ -20,7 +20,7 @@ from gpu_runtime.node.links import load_links
 from gpu_runtime.node.model import Accelerator, Node, accelerators_of
 from gpu_runtime.plan.choose import choose, matching, meeting, traits_of
 from gpu_runtime.plan.select import check_requirements
-from gpu_runtime.request.match import parse_match
+from gpu_runtime.request.match import Match, parse_match
 from gpu_runtime.request.model import MATCH, Request
 
 TYPE_CHECKING = False
@@ -140,11 +140,8 @@ def _write(chosen: tuple[Accelerator, ...], settings: Settings, holder: Holder) 
         return holds.write_hold(draft, holder.kind, holder.pid, holder.container)
     except OSError as error:
         cure = "It must be writable, and not full."
-        if draft.directory.endswith(holds.USERS_DIR) and not isinstance(error, ProcessLookupError):
-            cure = (
-                f"Users other than root need that directory. Have root add `tmpfs {draft.directory} tmpfs "
-                "mode=1777,size=16m,nr_inodes=4096,X-mount.mkdir` to /etc/fstab, and run `mount -a`."
-            )
+        if not draft.can_be_written:
+            cure = f"Users other than root need that directory. {holds.users_directory_cure(draft.directory)}"
         cause = f"cannot hold a GPU for this container alone: {draft.directory}: {error.strerror or reason(error)}"
         raise Refusal(cause, cure=cure, code="devices.cannot-hold") from error
 
@@ -201,14 +198,33 @@ def _too_few(
         # Unless `profile` was asked for, the node was loaded without its MIG devices.
         kinds = [_kind_of(one) for one in accelerators_of(node.gpus) if one.mig or not one.gpu.mig_devices]
         has = listed((f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds)), _MOST_LISTED)
-        cure = f"Ask for less. With profile=... in {MATCH}, `any` chooses among MIG devices."
+        cure = _how_to_match(parse_match(request.match), node, len(candidates))
         return Refusal(f"{asked}, but {matches}: this node has {has}", cure=cure, code="devices.no-match")
+    cure = "Wait for a container to end. `gpu-runtime-ctl ps` shows them."
+    if (in_service := sum(not one.outage for one in candidates)) < request.count:
+        fewer = f"Ask for at most {in_service}, or have" if in_service else "Have"
+        cure = f"No container's end would free enough. {fewer} the operator put GPUs back in service."
     return Refusal(
         f"{asked}, but {matches}, and {free or 'none'} of them {'are' if free > 1 else 'is'} free: "
         f"{_obstacles(candidates, held, settings)}",
-        cure="Wait for a container to end. `gpu-runtime-ctl ps` shows them.",
+        cure=cure,
         code="devices.none-free",
     )
+
+
+def _how_to_match(match: Match, node: Node, matching_count: int) -> str:
+    """Gives the cure for a request that too few devices match, by its likeliest mistake."""
+    has_mig = any(gpu.mig_enabled for gpu in node.gpus)
+    mig_hint = f" With profile=... in {MATCH}, `any` chooses among MIG devices."
+    mig_hint = mig_hint if has_mig and not match.wants_mig else ""
+    if matching_count:
+        return f"Ask for at most {matching_count}.{mig_hint}"
+    if match.wants_mig:
+        return "Ask for a profile that this node has: `any` makes no MIG devices."
+    names = [str(term.value) for terms in match.alternatives for term in terms if term.key == "name"]
+    if any(not (name.startswith("*") and name.endswith("*")) for name in names):
+        return f"A name must match whole, so write a part of one like name=*A100*.{mig_hint}"
+    return f"Ask for what this node has.{mig_hint}"
 
 
 def _kind_of(accelerator: Accelerator) -> str:

@@ -33,7 +33,18 @@ def test_any_asks_for_a_count(devices, count):
 
 @pytest.mark.parametrize(
     "devices",
-    ["any:0", "any:", "any:-1", "any:two", "any:1:2", "any:²", "any,0", "any:4097", "any:" + "9" * 5000],
+    [
+        "any:0",
+        "any:",
+        "any:-1",
+        "any:two",
+        "any:1:2",
+        "any:²",
+        "any,0",
+        "any=2",
+        "any:4097",
+        "any:" + "9" * 5000,
+    ],
 )
 def test_any_with_anything_but_a_count_is_refused(devices):
     with pytest.raises(Refusal) as refusal:
