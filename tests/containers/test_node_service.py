@@ -239,6 +239,15 @@ def test_the_service_asks_nothing_about_a_drained_gpu_until_it_changes(node, roo
     wait_for(lambda: node.gpus[1].mig_devices[0].uuid in service.record.read_text())
 
 
+@pytest.mark.node("rtx3050")
+def test_with_no_gpu_left_cdis_all_starts_no_container_without_one(node, launcher, runtime, refuse):
+    launcher.ctl("drain", "0")
+    publish_cdi_spec(launcher)
+    assert "but that kind has only none" in refuse(**by_cdi(launcher, runtime, "all")).message
+    launcher.ctl("undrain", "0")
+    assert "it lacks GPU 0" in launcher.ctl("cdi", "validate").stdout
+
+
 @pytest.mark.node("dgx-a100", gpu_count=2)
 def test_a_drain_closes_every_way_in_and_leaves_running_containers(
     node, launcher, runtime, run_container, refuse

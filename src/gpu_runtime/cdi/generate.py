@@ -36,7 +36,10 @@ Document = dict[str, Any]
 
 
 def general_devices(node: Node) -> dict[str, list[Accelerator]]:
-    """Gives the devices of the general spec: each working accelerator by index and by UUID, `all` and `none`."""
+    """Gives the devices of the general spec: each working accelerator by index and by UUID, `all` and `none`.
+
+    If every GPU is out of service there is no `all`. An empty one would start a container that lacks its GPUs.
+    """
     working = [accelerator for accelerator in accelerators_of(node.gpus) if not accelerator.outage]
     by_index = {accelerator.name: [accelerator] for accelerator in working}
     by_uuid: dict[str, list[Accelerator]] = {}
@@ -44,7 +47,7 @@ def general_devices(node: Node) -> dict[str, list[Accelerator]]:
         # CDI allows no slash in a name, and an old driver's MIG UUIDs have two. An AMD GPU's partitions share an id.
         if accelerator.uuid and "/" not in accelerator.uuid:
             by_uuid.setdefault(accelerator.uuid, []).append(accelerator)
-    return by_index | by_uuid | {"all": working, "none": []}
+    return by_index | by_uuid | ({"all": working} if working else {}) | {"none": []}
 
 
 def make_spec(

@@ -94,7 +94,9 @@ def _gpu_problems(spec: dict[str, Any], node: Node) -> Iterator[str]:
         if not paths.issuperset(node_paths(node, by_name[key])):
             yield f"the device {device['name']} now has other nodes"
     # A spec for some of the devices is left alone, but one that offers `all` must know of every one.
-    if described and any(device["name"] == "all" for device in spec["devices"]):
+    # So must ours from a time when no GPU was in service.
+    names = {device["name"] for device in spec["devices"]}
+    if (described and "all" in names) or names == {"none"}:
         for accelerator in accelerators_of(node.gpus):
             if accelerator.is_usable and not accelerator.outage and accelerator not in described:
                 yield f"it lacks {accelerator.label}"

@@ -20,3 +20,9 @@ def test_the_debug_variable_adds_a_traceback_with_its_causes(ctl):
     assert (result.returncode, result.stderr.splitlines()[-1]) == (1, line)
     assert result.stderr.startswith("Traceback")
     assert "FileNotFoundError" in result.stderr
+
+
+def test_an_interval_that_cannot_be_waited_for_is_refused(ctl):
+    result = ctl.run("serve", "--interval", "inf")
+
+    assert result.returncode == 2 and "Invalid value for '--interval'" in result.stderr

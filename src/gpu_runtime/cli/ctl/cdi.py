@@ -54,7 +54,7 @@ Version = Annotated[
 HookPath = Annotated[
     str, typer.Option(help="The gpu-runtime-hook launcher, if it is not on PATH.", show_default=False)
 ]
-Interval = Annotated[float, typer.Option(min=0.05, help="Seconds between polls.")]
+Interval = Annotated[float, typer.Option(min=0.05, max=86400, help="Seconds between polls.")]
 
 
 @app.command()
