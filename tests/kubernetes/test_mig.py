@@ -93,7 +93,7 @@ def test_a_driver_that_is_killed_leaks_nothing_and_spares_an_administrators_inst
     start()
     for step in itertools.count() if "GPU_RUNTIME_TEST_STARTS" in os.environ else [3]:
         trap.write_text(str(step))
-        (pod,) = claims.create(example("dynamic-mig"))
+        (pod,) = claims.create(with_profiles(example("dynamic-mig"), {"1g.5gb": "2g.10gb"}))
         wait_for(lambda: not trap.exists() or pod.status()["phase"] == "Running", pod.describe)  # noqa: B023
         claims.delete(pod)
         wait_for(lambda: not trap.exists() or not claims.uids())
@@ -104,7 +104,9 @@ def test_a_driver_that_is_killed_leaks_nothing_and_spares_an_administrators_inst
         claims.driver.wait_until_ended()
         start()
         claims.delete_all()
-        wait_for(lambda: len(node.gpus[0].gpu_instances) == 1 and not claims.specs())
+        wait_for(lambda: len(node.gpus[0].gpu_instances) == 1, claims.driver.log.read_text)
+        print(f"after step {step}, the CDI directory has {claims.specs() or 'nothing'}")
+        assert not [name for name in claims.specs() if name.endswith(".json")]
         assert node.gpus[0].mig_devices == theirs
     trap.unlink(missing_ok=True)
 
