@@ -136,6 +136,22 @@ def test_a_supervisor_that_was_killed_is_made_good_by_the_next(node, mps):
     assert json.loads((mps.root / "modes.json").read_text())["gpus"] == {}
 
 
+@pytest.mark.exhaustive
+def test_clients_are_spared_while_the_control_program_is_missing(node, mps):
+    root, orders = MpsRoot(str(mps.root)), {"a": Order("test", (node.gpus[0].uuid,))}
+    root.place("a", orders["a"])
+    mps.supervise()
+    wait_for_value(lambda: root.problems(orders), {})
+    pid, program = pid_of(root.pipe_on_host("a")), node.driver_root / "usr/bin/nvidia-cuda-mps-control"
+
+    aside = program.rename(program.with_name("aside"))
+    wait_for(lambda: root.problems(orders))
+    aside.rename(program)
+
+    wait_for_value(lambda: root.problems(orders), {})
+    assert pid_of(root.pipe_on_host("a")) == pid
+
+
 def test_a_claim_gets_its_daemon_or_its_interval_until_it_is_unprepared(node, site, mps):
     driver = site.start(mps.flag)
     names = [name_of(gpu) for gpu in node.gpus]
@@ -161,7 +177,7 @@ def test_a_claim_gets_its_daemon_or_its_interval_until_it_is_unprepared(node, si
 
     os.kill(pid_of(mounts["/tmp/nvidia-mps"]), signal.SIGKILL)
     wait_for(lambda: site.api.events_of("MPSRecovered"))
-    assert "has ended with signal 9" in site.api.events_of("MPSDown")[0]["message"]
+    assert "has ended with signal 9" in site.api.events_of("MPSDown")[-1]["message"]
 
     spec, pid = site.spec(claim), pid_of(mounts["/tmp/nvidia-mps"])
     driver.process.kill()

@@ -9,7 +9,7 @@ from gpu_runtime.kubernetes.common.claims import ClaimRef, PreparedClaim
 from gpu_runtime.kubernetes.common.mps.orders import MpsRoot, Order
 from gpu_runtime.kubernetes.device_plugin.config import parse_config
 from gpu_runtime.kubernetes.device_plugin.live_config import changed_gpus
-from gpu_runtime.kubernetes.device_plugin.mps import orders_for
+from gpu_runtime.kubernetes.device_plugin.mps import keep_orders, orders_for
 from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
 from gpu_runtime.kubernetes.device_plugin.resources import make_resources
 from gpu_runtime.kubernetes.dra.claim_config import orders_of
@@ -52,6 +52,16 @@ def test_each_shared_gpu_is_divided_among_its_replicas_rounding_down():
 def test_what_mps_cannot_share_is_refused(change, replicas, words):
     with pytest.raises(Refusal, match=words):
         make_resources((GPUS[0]._replace(**change),), sharing(replicas=replicas), [])
+
+
+def test_a_gpu_that_fails_to_answer_keeps_its_daemon(tmp_path):
+    root, orders = MpsRoot(str(tmp_path)), orders_for(make_resources(GPUS, sharing(), []))
+    keep_orders(root, orders, GPUS)
+    gpus = (GPUS[0], GPUS[1]._replace(uuid="", memory=0, fault="no answer"))
+    keep_orders(root, orders_for(make_resources(gpus, sharing(), [])), gpus)
+    assert (root.read_orders(), len(list(tmp_path.glob("orders/*")))) == (orders, 2)
+    keep_orders(root, {}, gpus)
+    assert list(root.read_orders()) == ["GPU-1"]
 
 
 def test_a_change_from_time_slicing_to_mps_has_to_wait_for_pods():

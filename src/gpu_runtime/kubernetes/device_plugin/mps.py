@@ -9,14 +9,17 @@ from gpu_runtime.base.errors import Refusal
 from gpu_runtime.kubernetes.common.mps.orders import PIPE_VARIABLE, MpsRoot, Order
 from gpu_runtime.kubernetes.common.names import DEVICE_PLUGIN
 from gpu_runtime.kubernetes.device_plugin.resources import DevicesById, is_replica
-from gpu_runtime.node.model import Accelerator
+from gpu_runtime.node.model import Accelerator, Gpu
 from gpu_runtime.rpc import deviceplugin_pb2 as api
 
 
 def orders_for(resources: Mapping[str, DevicesById]) -> dict[str, Order]:
-    """Gives the order of each GPU that has replicas, by its UUID. The shares are rounded down, as NVIDIA's are."""
+    """Gives the order of each working GPU with replicas, by its UUID. The shares are rounded down, as NVIDIA's are."""
     replicas = [
-        device for devices in resources.values() for key, device in devices.items() if is_replica(key)
+        device
+        for devices in resources.values()
+        for key, device in devices.items()
+        if is_replica(key) and not device.gpu.fault
     ]
     memory = {device.uuid: device.gpu.memory >> 20 for device in replicas}
     return {
@@ -27,10 +30,15 @@ def orders_for(resources: Mapping[str, DevicesById]) -> dict[str, Order]:
     }
 
 
-def keep_orders(root: MpsRoot, orders: Mapping[str, Order]) -> None:
-    """Makes these the plugin's only orders."""
+def keep_orders(root: MpsRoot, orders: Mapping[str, Order], gpus: Sequence[Gpu] = ()) -> None:
+    """Makes these the plugin's only orders, but for those of `gpus` that have failed.
+
+    Such a GPU may only have been slow to answer, and may not have told its UUID. Its pods keep their daemon.
+    """
+    working = {gpu.uuid for gpu in gpus if not gpu.fault}
     for name in root.orders_of(DEVICE_PLUGIN).keys() - orders.keys():
-        root.withdraw(name)
+        if name in working or not any(gpu.fault for gpu in gpus):
+            root.withdraw(name)
     for name, order in orders.items():
         root.place(name, order)
 

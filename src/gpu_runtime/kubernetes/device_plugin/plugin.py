@@ -141,7 +141,7 @@ class DevicePlugin(Service):
         self.watch_health(state, tuple(gpu for gpu in gpus if gpu.uuid in selected))
         try:
             resources = self._keep_owned(make_resources(gpus, config, self._offer_warnings))
-            self._order_daemons(resources)
+            self._order_daemons(resources, gpus)
             if not resources:
                 self._offer_nothing(
                     self.ownership.problem
@@ -166,13 +166,13 @@ class DevicePlugin(Service):
         }
         self._live.note_working()
 
-    def _order_daemons(self, resources: dict[str, DevicesById]) -> None:
+    def _order_daemons(self, resources: dict[str, DevicesById], gpus: tuple[Gpu, ...]) -> None:
         """Asks for the MPS daemons that these resources need, and no others. They stay when the plugin ends."""
         if self._mps_root.on_host != self._config.mps_root:
             mps.keep_orders(self._mps_root, {})
             self._mps_root = MpsRoot(self._config.mps_root)
         self._mps_orders = mps.orders_for(resources) if self._config.mps else {}
-        mps.keep_orders(self._mps_root, self._mps_orders)
+        mps.keep_orders(self._mps_root, self._mps_orders, gpus)
 
     def _offer_nothing(self, problem: str) -> None:
         self._offers, self._offer_problem = {}, problem

@@ -18,6 +18,7 @@ from gpu_runtime.kubernetes.common.mps.programs import DriverPrograms
 from gpu_runtime.linux import files, syscalls
 from gpu_runtime.linux.python import python_command
 
+DOWN = "kubernetes.mps-down"
 _CONTROL = "nvidia-cuda-mps-control"
 _START_SECONDS, _QUIT_SECONDS = 20, 5
 _LONGEST_SOCKET_PATH = 107
@@ -162,6 +163,4 @@ class Daemon:
         return {PIPE_VARIABLE: self._pipe, "CUDA_MPS_LOG_DIRECTORY": self._logs}
 
     def _failure(self, what: str) -> Refusal:
-        return Refusal(
-            f"the MPS control daemon {what}", cure=f"See {self._logs}.", code="kubernetes.mps-down"
-        )
+        return Refusal(f"the MPS control daemon {what}", cure=f"See {self._logs}.", code=DOWN)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 from collections.abc import Mapping
 
@@ -11,19 +12,22 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.node import procfs
 from gpu_runtime.node.cache import load_driver
 from gpu_runtime.node.nvml.client import nvml_libraries
+from gpu_runtime.plan.image import DRIVER_DIRS
 
 FAILED, MISMATCH = "node.program-failed", "node.driver-reloaded"
 _VERSION_MISMATCH = 18  # nvidia-smi exits with NVML's status
 
 
 class DriverPrograms:
-    """Those of the driver that is loaded at each call."""
+    """Those that this container was given, or else those of the driver that is loaded at each call."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
     def find(self, name: str) -> tuple[str, dict[str, str]]:
         """Gives a program's path, and the environment in which it finds its libraries and its siblings."""
+        if os.path.isdir(DRIVER_DIRS[0]) and (given := shutil.which(name)):
+            return given, {key: os.environ[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in os.environ}
         version = procfs.driver_version(self._settings.host_root)
         if version is None:
             raise Refusal("the NVIDIA driver is not loaded", cure="Load it.", code="node.no-driver")

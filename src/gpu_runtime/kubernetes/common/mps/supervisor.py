@@ -15,16 +15,17 @@ import structlog
 
 from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.kubernetes.common.mps.daemon import Daemon, mount_shm
+from gpu_runtime.kubernetes.common.mps.daemon import DOWN, Daemon, mount_shm
 from gpu_runtime.kubernetes.common.mps.modes import COMPUTE_MODE, TIME_SLICE, Modes
 from gpu_runtime.kubernetes.common.mps.orders import MpsRoot, Order, State
-from gpu_runtime.kubernetes.common.mps.programs import MISMATCH, DriverPrograms
+from gpu_runtime.kubernetes.common.mps.programs import FAILED, MISMATCH, DriverPrograms
 from gpu_runtime.linux import files
 from gpu_runtime.node.health_store import boot_id
 from gpu_runtime.service import process
 
 _TICK_SECONDS = 0.25
 _PROBE_SECONDS, _MODE_CHECK_SECONDS, _RESTORE_SECONDS = 5, 60, 5
+_MOST_FAILED_PROBES = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 30.0
 
 
@@ -71,15 +72,33 @@ class Keeper:
         self.state = State(self._order, "")
         self._log.info("in force", devices=self._order.uuids)
         probed = modes_checked = time.monotonic()
+        failures = 0
         while not self.stop.wait(_TICK_SECONDS):
             if self._daemon:
                 self._daemon.check_alive()
             if self._daemon and time.monotonic() > probed + _PROBE_SECONDS:
-                self._daemon.probe(self._order)
+                failures = self._probe(self._daemon, failures)
                 probed = time.monotonic()
             if time.monotonic() > modes_checked + _MODE_CHECK_SECONDS:
                 self._check_modes()
                 modes_checked = time.monotonic()
+
+    def _probe(self, daemon: Daemon, failures: int) -> int:
+        """Gives the number of failures in a row. The first takes the devices out of service, but spares the clients.
+
+        So does any number of them while the control program is missing, as during an upgrade of the driver.
+        """
+        try:
+            daemon.probe(self._order)
+        except (Refusal, OSError) as error:
+            if isinstance(error, Refusal) and error.code in (FAILED, DOWN):
+                failures += 1
+            if failures == _MOST_FAILED_PROBES:
+                raise
+            self.state = State(self._order, reason(error))
+            return failures
+        self.state = State(self._order, "")
+        return 0
 
     def _set_modes(self) -> None:
         wanted = {COMPUTE_MODE: "EXCLUSIVE_PROCESS"}
