@@ -32,7 +32,8 @@ _FABRIC_STATES = {
     "degraded": (3, 3),
     "failed": (3, 999),
 }
-_BRANDS = {"GeForce": 5, "Nvidia": 14}
+_BRANDS = {"GeForce": 5, "NvidiaVCS": 9, "Nvidia": 14}
+_LICENCES = {None: 0, False: 1, True: 2}
 _ARCHITECTURES = {"Ampere": 7, "Hopper": 9}
 
 
@@ -72,6 +73,7 @@ def _encode(state: State) -> bytes:
         len(state.xids),
     )
     gpus = b"".join(_encode_gpu(gpu, machine.model_at(gpu.index)) for gpu in state.gpus)
+    licences = [_LICENCES[gpu.is_licensed] for gpu in state.gpus]
     ring = {number % _MAX_XIDS: xid for number, xid in enumerate(state.xids)}
     return (
         header
@@ -79,6 +81,7 @@ def _encode(state: State) -> bytes:
         + gpus.ljust(MAX_GPUS * _GPU_RECORD_SIZE, b"\0")
         + b"".join(_XID.pack(*xid) for xid in ring.values()).ljust(_MAX_XIDS * _XID.size, b"\0")
         + b"".join(struct.pack("<I", gpu.recovery_action) for gpu in state.gpus).ljust(4 * MAX_GPUS, b"\0")
+        + struct.pack(f"<{MAX_GPUS}I", *licences, *[0] * (MAX_GPUS - len(licences)))
         + b"".join(_WORKLOAD.pack(*workload) for workload in [*state.workloads, (0, 0, 0)])
     )
 
@@ -89,7 +92,7 @@ def _encode_gpu(gpu: Gpu, model: Model) -> bytes:
         gpu.name.encode(),
         _FAULTS[gpu.fault],
         gpu.minor,
-        int(gpu.bus_id.split(":")[1], 16),
+        int("".join(gpu.bus_id.split(":")[:2]), 16),
         model.pci_device,
         gpu.pci_switch,
         gpu.numa_node & 0xFFFFFFFF,

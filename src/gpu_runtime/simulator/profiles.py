@@ -20,12 +20,13 @@ class Model(NamedTuple):
     pci_device: int
     pci_class: int
     mig_profiles: mig.MigProfiles = {}  # noqa: RUF012 - empty for a GPU without MIG, and never changed
+    is_virtual: bool = False
 
 
 class Slot(NamedTuple):
     """Where one GPU sits in a machine, and the MIG profiles that it starts with."""
 
-    bus: int
+    bus: int  # With its PCI domain above the low 8 bits.
     numa_node: int
     mig: tuple[str, ...] | None = None
     model: Model | None = None  # If not the profile's.
@@ -103,6 +104,18 @@ PROFILES = {
         (Slot(0x07, 0, ()),),
         {},
     ),
+    "gh200": Profile(
+        "A Grace Hopper node, whose GPU is not in PCI domain 0",
+        Model("NVIDIA GH200 480GB", "Nvidia", "Hopper", (9, 0), 97871, 0x2342, 0x030200),
+        (Slot(0x901, 0),),
+        {},
+    ),
+    "vgpu": Profile(
+        "A virtual machine with two licensed vGPUs",
+        Model("GRID A100D-40C", "NvidiaVCS", "Ampere", (8, 0), 40960, 0x20B5, 0x030200, is_virtual=True),
+        (Slot(0x02, -1), Slot(0x03, -1)),
+        {},
+    ),
     "mi300x": Profile(
         "Two AMD MI300Xs, of which the second is split in eight, and no GPU of NVIDIA's",
         _A100,
@@ -137,7 +150,7 @@ def make_gpus(profile_name: str, count: int | None) -> list[Gpu]:
         gpu = Gpu(
             index=index,
             uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{profile_name}/{index}')}",
-            bus_id=f"0000:{bus:02x}:00.0",
+            bus_id=f"{bus >> 8:04x}:{bus & 0xFF:02x}:00.0",
             # Rotated, so that code which takes an index for a minor picks the wrong GPU.
             minor=(index + count // 2) % count,
             name=profile.model_at(index).name,
@@ -146,6 +159,7 @@ def make_gpus(profile_name: str, count: int | None) -> list[Gpu]:
             # card0 usually belongs to the firmware's framebuffer or the management controller.
             drm_nodes=(f"card{index + 1}", f"renderD{128 + index}"),
             pci_switch=index // 2,
+            is_licensed=profile.model_at(index).is_virtual or None,
             nvlink_peers=_nvlink_peers(profile, index, count),
         )
         gpus.append(mig.partition(gpu, profile.model.mig_profiles, slot.mig, generation=0))

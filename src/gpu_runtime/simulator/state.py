@@ -65,6 +65,7 @@ class Gpu:
     mig_pending: bool = False  # The mode that it will have after a reset.
     mig_serial: int = 0  # How many compute instances NVML has made.
     seconds_per_change: float = 0.0
+    is_licensed: bool | None = None  # None unless it is a vGPU.
     pid: int = 0  # The process that keeps it busy.
     compute_mode: int = 0  # An nvmlComputeMode_t: 0 default, 2 prohibited, 3 exclusive process.
     time_slice: int = 0  # 0 default, 1 short, 2 medium, 3 long.

@@ -22,6 +22,18 @@ def add_pci_devices(state: State) -> None:
         }
         for name, value in attributes.items():
             files.write_file(state.root / _DEVICES / gpu.bus_id / name, f"{value}\n")
+        if model.is_virtual:
+            files.write_file(state.root / _DEVICES / gpu.bus_id / "config", _virtual_configuration_space())
+
+
+def _virtual_configuration_space() -> bytes:
+    """Gives the 256 bytes in which a hypervisor tells its driver, as internal/vgpu of k8s-device-plugin reads them."""
+    space = bytearray(256)
+    space[0x06], space[0x34] = 0x10, 0x68  # It has a list of capabilities, and the first is there.
+    space[0x68:0x6A] = 0x05, 0xD0  # MSI, and then the vendor's own.
+    record = bytes([0, 22]) + b"550.163.02" + b"r550_00".ljust(10, b"\0")
+    space[0xD0 : 0xD5 + len(record)] = bytes([0x09, 0, 5 + len(record)]) + b"VF" + record
+    return bytes(space)
 
 
 def add_driver(state: State) -> None:

@@ -4,6 +4,7 @@
 #include "nvml_devices.h"
 #include "nvml_events.h"
 #include "nvml_fields.h"
+#include "nvml_licence.h"
 #include "nvml_mig.h"
 #include "nvml_modes.h"
 #include "nvml_partition.h"

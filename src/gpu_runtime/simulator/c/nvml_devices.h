@@ -65,9 +65,9 @@ static status parse_bus(const char *bus_id, unsigned *bus)
     }
     REQUIRE(last == 2 || (last == 3 && has_function), INVALID_ARGUMENT);
     last += !has_function;
-    *bus = fields[last - 2];
-    /* Every simulated GPU is function 0 of device 0, in domain 0. */
-    return fields[last] || fields[last - 1] || (last == 3 && fields[0]) ? NOT_FOUND : SUCCESS;
+    *bus = (last == 3 ? fields[0] << 8 : 0) | fields[last - 2];
+    /* Every simulated GPU is function 0 of device 0. */
+    return fields[last] || fields[last - 1] || fields[last - 2] > 0xff ? NOT_FOUND : SUCCESS;
 }
 
 EXPORT status nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, handle *out)
@@ -149,8 +149,10 @@ EXPORT status nvmlDeviceGetCudaComputeCapability(handle device, unsigned *major,
 
 static void describe_pci(const struct gpu *gpu, struct pci_info *out)
 {
-    *out = (struct pci_info){.bus = gpu->bus, .device_id = gpu->pci_device << 16 | NVIDIA_VENDOR};
-    append(append_number(append(out->short_bus_id, "0000:"), gpu->bus, 16, 2), ":00.0");
+    *out = (struct pci_info){.domain = gpu->bus >> 8, .bus = gpu->bus & 0xff};
+    out->device_id = gpu->pci_device << 16 | NVIDIA_VENDOR;
+    char *after_domain = append(append_number(out->short_bus_id, out->domain, 16, 4), ":");
+    append(append_number(after_domain, out->bus, 16, 2), ":00.0");
     append(append(out->bus_id, "0000"), out->short_bus_id);
 }
 

@@ -42,7 +42,7 @@ struct mig_device {
 
 struct gpu {
     char uuid[48], name[64];
-    unsigned fault, minor, bus, pci_device, pci_switch;
+    unsigned fault, minor, bus /* With the domain above its 8 bits. */, pci_device, pci_switch;
     int numa_node;
     unsigned brand, architecture, compute_major, compute_minor, memory_mib;
     unsigned mig_capable, nvlink_count, nvlink_peers[MAX_NVLINKS];
@@ -68,6 +68,7 @@ struct state_file {
     struct gpu gpus[MAX_GPUS];
     struct xid xids[MAX_XIDS]; /* A ring. */
     unsigned recovery_actions[MAX_GPUS];
+    unsigned licences[MAX_GPUS];
     struct workload workloads[MAX_WORKLOADS]; /* It ends at the first without a pid. */
 };
 
