@@ -19,7 +19,7 @@ from gpu_runtime.oci.bundle import Bundle
 from gpu_runtime.oci.editor import take_back
 from gpu_runtime.plan.image import LINKER_CACHE
 from gpu_runtime.plan.select import names_of, requirement_subjects
-from gpu_runtime.request.model import Request, Requested
+from gpu_runtime.request.model import VENDORS, Request, Requested
 from gpu_runtime.request.requirements import satisfying_alternative
 from gpu_runtime.request.sources import VISIBLE_DEVICES
 from gpu_runtime.start.bundle_edit import SpecEdit, edit_spec
@@ -87,6 +87,8 @@ def explain(bundle: Bundle, config: str) -> Explanation:
     if request and node and accelerators is not None:
         result.gpus = [_describe_accelerator(accelerator, request) for accelerator in accelerators]
         result.requirements = _describe_requirements(request, node, accelerators)
+    for granted in progress.node_grants:
+        result.gpus += [_describe_accelerator(one, granted.request) for one in granted.accelerators]
     return result
 
 
@@ -103,8 +105,8 @@ def _why_no_request(bundle: Bundle, progress: Progress) -> str:
         )
     if progress.requested.was_withheld:
         return "it asks for GPUs, but may not have them"
-    if VISIBLE_DEVICES in progress.env:
-        return f"its {VISIBLE_DEVICES} is {quoted(progress.env[VISIBLE_DEVICES])}, which asks for nothing"
+    if name := next((vendor.variable for vendor in VENDORS if vendor.variable in progress.env), None):
+        return f"its {name} is {quoted(progress.env[name])}, which asks for nothing"
     return f"it has no {VISIBLE_DEVICES}, and asks for no GPU in any other way"
 
 
@@ -147,8 +149,8 @@ def _describe_request(requested: Requested) -> Row | None:
         return None
     request = requested.request
     return {
-        "source": request.source.rstrip(",") if request else "CDI names",
-        "ids": [device_id.text for device_id in request.ids] if request else [],
+        "source": " and ".join(one.source.rstrip(",") for one in requested.requests) or "CDI names",
+        "ids": [device_id.text for one in requested.requests for device_id in one.ids],
         "capabilities": sorted(request.capabilities) if request else [],
         "features": sorted(request.features) if request else [],
         "imex_channels": list(request.imex_channels) if request else [],
@@ -163,6 +165,7 @@ def _describe_accelerator(accelerator: Accelerator, request: Request) -> Row:
         "asked": next(
             (device_id.text for device_id in request.ids if device_id.key in (*keys, "any")), "all"
         ),
+        "vendor": request.vendor.name,
         "index": accelerator.name,
         "uuid": accelerator.uuid,
         "name": f"MIG {mig.profile} of {gpu.name}" if mig else gpu.name,

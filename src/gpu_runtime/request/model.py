@@ -106,7 +106,13 @@ class Requested(NamedTuple):
     cdi_names: tuple[str, ...] = ()
     was_withheld: bool = False
     """Whether policy took something away. Docker's prestart hook must then not grant it after all."""
+    others: tuple[Request, ...] = ()
+    """Those for the GPUs of other vendors than NVIDIA, which bring only device nodes."""
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        return (self.request, *self.others) if self.request else self.others
 
     @property
     def is_empty(self) -> bool:
-        return self.request is None and not self.cdi_names
+        return not self.requests and not self.cdi_names

@@ -7,14 +7,30 @@ from gpu_runtime.request.capabilities import read_capabilities
 from gpu_runtime.request.cdi import annotated_names, is_nvidias, split_cdi_names
 from gpu_runtime.request.features import read_features, read_imex_channels
 from gpu_runtime.request.ids import ALL, parse_ids
-from gpu_runtime.request.model import MATCH, Request, Requested, RequestInput
+from gpu_runtime.request.model import AMD, MATCH, Request, Requested, RequestInput
 from gpu_runtime.request.requirements import read_requirements
-from gpu_runtime.request.sources import find_device_list
+from gpu_runtime.request.sources import amd_variables, find_device_list
 
 
 def read_requested(given: RequestInput, settings: Settings, warnings: list[str]) -> Requested:
     """Reads the GPUs and the CDI devices that a container asks for. What is ignored goes to `warnings`."""
     annotated = annotated_names(given, settings)
+    requested = _read_nvidias(given, annotated, settings, warnings)
+    variables = amd_variables(given.env, settings)
+    if not variables or any(name.startswith(f"{AMD.kind}=") for name in requested.cdi_names):
+        return requested
+    from gpu_runtime.request import amd
+
+    request, was_withheld = amd.read_request(given, variables, settings, warnings)
+    return requested._replace(
+        others=(request,) if request else (), was_withheld=requested.was_withheld or was_withheld
+    )
+
+
+def _read_nvidias(
+    given: RequestInput, annotated: list[str], settings: Settings, warnings: list[str]
+) -> Requested:
+    """Reads the request for NVIDIA's GPUs, and the CDI names of any vendor."""
     if any(map(is_nvidias, annotated)):
         # A device plugin has chosen the GPUs, and the image's `all` must not add to them.
         return Requested(cdi_names=tuple(dict.fromkeys(annotated)))

@@ -8,9 +8,9 @@ from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.request.ids import split_list
-from gpu_runtime.request.model import RequestInput
+from gpu_runtime.request.model import AMD, NVIDIA, RequestInput
 
-VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+VISIBLE_DEVICES = NVIDIA.variable
 MOUNT_DIR = "/var/run/nvidia-container-devices"
 # Swarm names a variable after each kind of generic resource that a task has reserved.
 _SWARM_PREFIX = "DOCKER_RESOURCE_"
@@ -56,6 +56,7 @@ def find_device_list(given: RequestInput, settings: Settings, warnings: list[str
     is_trusted = trusts_environment(given, settings)
     # --gpus vouches only for its own variable. An image could set one of Swarm's, which would come first.
     swarm_variables = settings.swarm_variables if is_trusted or not given.has_gpus_flag else ()
+    swarm_variables = tuple(name for name in swarm_variables if not _is_amds(name))
     source, items = _from_environment(given.env, swarm_variables)
     if not items or "void" in map(str.lower, items):
         return DeviceList(source, [])
@@ -105,6 +106,19 @@ def _from_environment(env: dict[str, str], swarm_variables: tuple[str, ...]) -> 
     return VISIBLE_DEVICES, split_list(env.get(VISIBLE_DEVICES, ""), VISIBLE_DEVICES)
 
 
+def _is_amds(variable: str) -> bool:
+    return AMD.name in variable.replace("-", "_").split("_")
+
+
+def amd_variables(env: dict[str, str], settings: Settings) -> list[str]:
+    """Lists the variables that ask for AMD's GPUs. Swarm's, which have AMD in their names, come before the usual."""
+    from_swarm = [name for name in settings.swarm_variables if _is_amds(name) and name in env]
+    return from_swarm or ([AMD.variable] if AMD.variable in env else [])
+
+
 def request_markers(settings: Settings) -> list[str]:
-    """Lists the words that, under these settings, also mark a request. The launcher greps a spec for them."""
-    return [*settings.swarm_variables, *settings.cdi_annotation_prefixes]
+    """Lists the words that, under these settings, also mark a request. The launcher greps a spec for them.
+
+    The launcher knows AMD's variable by itself. It is here for those that an older release wrote.
+    """
+    return [*settings.swarm_variables, *settings.cdi_annotation_prefixes, AMD.variable]

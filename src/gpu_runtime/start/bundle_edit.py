@@ -21,7 +21,8 @@ from gpu_runtime.oci.bundle import Bundle
 from gpu_runtime.oci.container import Container
 from gpu_runtime.oci.editor import Editor
 from gpu_runtime.oci.runtime import is_gvisor
-from gpu_runtime.plan.edits import Edits, Hook, bind_edit, edits_of
+from gpu_runtime.plan.devices import plan_groups
+from gpu_runtime.plan.edits import Edits, Hook, bind_edit, edits_of, node_edit
 from gpu_runtime.plan.tree import with_tree
 from gpu_runtime.request.model import Requested
 from gpu_runtime.start.pipeline import Decision, decide, open_rootfs, prepare_host_nodes
@@ -48,7 +49,7 @@ class SpecEdit(NamedTuple):
     changed: bool
     edits: Edits = Edits()
     grant: Grant | None = None
-    """None if the container asks for no GPU, or only for CDI devices."""
+    """None if the container asks for no GPU, or only for CDI devices or GPUs that bring just nodes."""
 
 
 def edit_spec(
@@ -71,6 +72,17 @@ def edit_spec(
         apply_edits(editor, edits, bundle.container(dry_run=dry_run))
         if edits.mounts:
             sort_mounts(editor)
+
+    for request in requested.others:
+        from gpu_runtime.start.node_grants import decide_nodes
+
+        container = bundle.container(dry_run=dry_run)
+        progress.node_grants.append(granted := decide_nodes(request, settings, progress.warnings))
+        gids = plan_groups(granted.devices) if settings.device_groups else ()
+        groups = _groups_inside(container, gids, progress.warnings)
+        own_edits = Edits(nodes=tuple(map(node_edit, granted.devices)), groups=groups)
+        apply_edits(editor, own_edits, container)
+        edits = edits.append(own_edits)
 
     if requested.request:
         container = bundle.container(dry_run=dry_run)
@@ -101,6 +113,13 @@ def prepare_bundle(
         progress.linker_cache = fallback
 
 
+def prepare_node_grants(bundle: Bundle, settings: Settings, progress: Progress) -> None:
+    """Makes the host's nodes for the GPUs that bring nothing else."""
+    for granted in progress.node_grants:
+        mounted = not bundle.container().can_make_nodes
+        prepare_host_nodes(granted.devices, settings, progress.warnings, mounted=mounted)
+
+
 def clear_earlier_grant(container: Container) -> None:
     """Removes from the rootfs what an earlier start of the same bundle left there."""
     if os.path.isdir(container.rootfs):
@@ -114,8 +133,15 @@ def _edits_of_grant(grant: Grant, warnings: list[str]) -> Edits:
     if not container.can_make_nodes:
         # A node for a future MIG instance is not on the host, so it cannot be mounted from there.
         plan = plan._replace(devices=tuple(device for device in plan.devices if not device.anticipated))
+    groups = _groups_inside(container, plan.groups, warnings)
+    driver_dir, *text_dirs = map(bind_edit, grant.stage.driver_mounts)
+    return edits_of(plan, driver_dir, groups).append(Edits(mounts=tuple(text_dirs)))
+
+
+def _groups_inside(container: Container, gids: tuple[int, ...], warnings: list[str]) -> tuple[int, ...]:
+    """Gives the container's numbers for the host's groups, and warns of those that it has none for."""
     groups = []
-    for gid in plan.groups:
+    for gid in gids:
         if (inside := container.gid_inside(gid)) is not None:
             groups.append(inside)
         else:
@@ -123,8 +149,7 @@ def _edits_of_grant(grant: Grant, warnings: list[str]) -> Edits:
                 f"some device nodes belong to the host's group {gid}, which the container's user namespace lacks. "
                 "Only a process that already has that group can open them."
             )
-    driver_dir, *text_dirs = map(bind_edit, grant.stage.driver_mounts)
-    return edits_of(plan, driver_dir, tuple(groups)).append(Edits(mounts=tuple(text_dirs)))
+    return tuple(groups)
 
 
 def _hooks(grant: Grant, hold: Draft | None) -> tuple[Hook, ...]:

@@ -27,6 +27,9 @@ def dry_run(bundle: Bundle, config: str, progress: Progress) -> tuple[bytes, lis
     if requested.is_empty:
         lines.append("the container gets no GPU")
     lines += [f"would add the CDI device {name}" for name in requested.cdi_names]
+    for granted in progress.node_grants:
+        vendor = granted.request.vendor.name
+        lines += [f"would grant {vendor} {one.label}: {one.gpu.name}" for one in granted.accelerators]
     if edit.grant:
         lines += _describe(edit.grant, progress.linker_cache)
     return json.dumps(json.loads(bundle.encode()), indent=2).encode() + b"\n", lines

@@ -36,6 +36,10 @@ def hold_to_allocation(progress: Progress, pod: PodContainer, settings: Settings
     if settings.allocation_policy == "ignore" or is_exempt(pod.namespace, pod.pod_name, pod.name, settings):
         return requested
     enforcing = settings.allocation_policy == "enforce"
+    if requested.others:
+        requested = _hold_other_vendors(requested, progress, pod, settings)
+        if requested.is_empty:
+            return requested
     try:
         allocation = read_allocation(pod, settings)
         allowed, excess = restrict_to_allocation(requested, allocation, env, settings, warnings)
@@ -45,11 +49,7 @@ def hold_to_allocation(progress: Progress, pod: PodContainer, settings: Settings
         warnings.append(f"the container's allocation was not checked: {refusal}")
         return requested
     if excess:
-        progress.excess = {
-            "policy": settings.allocation_policy,
-            "excess": [item[:_LONGEST_LOGGED_ITEM] for item in excess[:_MOST_LOGGED_ITEMS]],
-            "allocated": list(allocation.ids),
-        }
+        progress.excess = _excess_fields(settings, excess, allocation.ids)
         named = f"{quoted(f'{pod.namespace}/{pod.pod_name}', 320)} ({pod.uid})" if pod.pod_name else pod.uid
         outcome = "It gets only that" if allocation.ids else "It starts with no GPU"
         warnings.append(
@@ -58,6 +58,37 @@ def hold_to_allocation(progress: Progress, pod: PodContainer, settings: Settings
             f"{outcome if enforcing else 'With kubernetes.allocation-policy: enforce, it would not get that'}."
         )
     return allowed if enforcing else requested
+
+
+def _hold_other_vendors(
+    requested: Requested, progress: Progress, pod: PodContainer, settings: Settings
+) -> Requested:
+    """Takes a pod's variable for another vendor as excess, all of it.
+
+    AMD's device plugin sets no variable. It has the kubelet add the allocated nodes, which the container keeps.
+    """
+    enforcing = settings.allocation_policy == "enforce"
+    excess = [f"{one.vendor.kind}={device_id.text}" for one in requested.others for device_id in one.ids]
+    progress.excess = _excess_fields(settings, excess, ())
+    for request in requested.others:
+        outcome = (
+            "It is ignored"
+            if enforcing
+            else "With kubernetes.allocation-policy: enforce, it would be ignored"
+        )
+        progress.warnings.append(
+            f"a container of pod {pod.uid} sets {request.source}, which the kubelet has no say in. {outcome}. "
+            f"Ask for {request.vendor.kind} in its resources."
+        )
+    return requested._replace(others=(), was_withheld=True) if enforcing else requested
+
+
+def _excess_fields(settings: Settings, excess: list[str], allocated: tuple[str, ...]) -> dict[str, object]:
+    return {
+        "policy": settings.allocation_policy,
+        "excess": [item[:_LONGEST_LOGGED_ITEM] for item in excess[:_MOST_LOGGED_ITEMS]],
+        "allocated": list(allocated),
+    }
 
 
 def _any_as_allocation(

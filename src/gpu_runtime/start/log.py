@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gpu_runtime.plan.model import Plan
     from gpu_runtime.start.progress import Progress
 
-_LOGGED_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES")
+_LOGGED_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "AMD_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES")
 _LONGEST_LOGGED_VALUE = 512
 USERS_REFUSALS = "refusals.log"
 _USERS_REFUSALS_BYTES = 256 * limits.KIB  # the runtime directory is in memory
@@ -57,6 +57,9 @@ def log_grant(progress: Progress, plan: Plan | None) -> None:
     """Logs what a container got. `plan` is None if that is only CDI devices."""
     accelerators, devices = (plan.accelerators, plan.devices) if plan else ((), ())
     gpus = [{"index": accelerator.name, "uuid": accelerator.uuid} for accelerator in accelerators]
+    for granted in progress.node_grants:
+        vendor, devices = granted.request.vendor.name, (*devices, *granted.devices)
+        gpus += [{"index": one.name, "uuid": one.uuid, "vendor": vendor} for one in granted.accelerators]
     paths = [device.node.path for device in devices if not device.anticipated]
     linker_cache = progress.linker_cache._asdict() if progress.linker_cache else None
     _log(progress, "grant", "info", gpus=gpus, devices=paths, linker_cache=linker_cache)
@@ -86,7 +89,7 @@ def log_warnings(progress: Progress) -> None:
 def _log(progress: Progress, event: str, level: str, **fields: object) -> None:
     if not progress.log_file and event != "refusal":
         return
-    request, cdi_names, _ = progress.requested
+    request, cdi_names = next(iter(progress.requested.requests), None), progress.requested.cdi_names
     env = {
         name: progress.env[name][:_LONGEST_LOGGED_VALUE] for name in _LOGGED_VARIABLES if name in progress.env
     }

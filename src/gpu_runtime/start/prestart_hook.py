@@ -17,7 +17,12 @@ def prestart(bundle: Bundle, pid: int, config: str, progress: Progress) -> None:
     if RECORD in bundle.spec:
         return
     # CDI annotations are the engine's to act on, and it has done so by now.
-    settings, (request, cdi_names, _) = read_bundle_request(bundle, config, progress, annotations=False)
+    settings, requested = read_bundle_request(bundle, config, progress, annotations=False)
+    request, cdi_names = requested.request, requested.cdi_names
+    progress.warnings += [
+        f"{other.source} is ignored by a prestart hook. Use gpu-runtime as the container's runtime, or CDI."
+        for other in requested.others
+    ]
     if cdi_names:
         raise Refusal(
             f"the container asks for the CDI device {cdi_names[0]}, which a prestart hook cannot add",

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gpu_runtime.node.holds import Draft
     from gpu_runtime.node.model import Accelerator, Node
     from gpu_runtime.oci.pods import PodContainer
+    from gpu_runtime.start.node_grants import NodeGrant
 
 
 class Progress:
@@ -30,6 +31,7 @@ class Progress:
         self.requested = Requested()
         self.node: Node | None = None
         self.accelerators: tuple[Accelerator, ...] | None = None
+        self.node_grants: list[NodeGrant] = []
         self.hold: Draft | None = None
         self.linker_cache: Choice | None = None
         self.warnings: list[str] = []

@@ -34,6 +34,10 @@ def read_bundle_request(
         return settings, progress.requested
     from gpu_runtime.oci.names import container_name
 
+    if progress.requested.others:
+        from gpu_runtime.start.node_grants import without_absent_vendors
+
+        progress.requested = without_absent_vendors(progress.requested, settings, progress.warnings)
     progress.container_name = container_name(bundle.spec, progress.container_id)
     if progress.pod:
         from gpu_runtime.start.enforce import hold_to_allocation

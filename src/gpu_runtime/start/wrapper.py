@@ -18,13 +18,19 @@ def grant_gpus(bundle: Bundle, config: str, progress: Progress) -> None:
         return
     with Ldconfig(early=requested.request is not None and settings.linker_cache == "ldconfig") as ldconfig:
         # Most of our code is behind this import, so it waits until ldconfig's sandbox is on its way.
-        from gpu_runtime.start.bundle_edit import clear_earlier_grant, edit_spec, prepare_bundle
+        from gpu_runtime.start.bundle_edit import (
+            clear_earlier_grant,
+            edit_spec,
+            prepare_bundle,
+            prepare_node_grants,
+        )
 
         edit = edit_spec(bundle, requested, settings, progress)
         if not (edit.changed or took_back):
             return
         data = bundle.encode()
         is_replacing = took_back and data != bundle.stored()
+        prepare_node_grants(bundle, settings, progress)
         if edit.grant:
             prepare_bundle(bundle, edit.grant, ldconfig, progress, is_replacing=is_replacing)
         elif is_replacing:

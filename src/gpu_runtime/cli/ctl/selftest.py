@@ -13,7 +13,7 @@ from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.cli.ctl.doctor import print_finding
 from gpu_runtime.config.load import find_config
 from gpu_runtime.diagnostics.doctor.finding import FAILURE, OK, SKIPPED
-from gpu_runtime.diagnostics.selftest import STEPS, conclude, open_bench, run_steps
+from gpu_runtime.diagnostics.selftest import STEPS, conclude, open_bench, run_steps, steps_for
 from gpu_runtime.diagnostics.selftest.report import make_report
 
 _NAME_WIDTH = max(len(step.name) for step in STEPS) + 2
@@ -31,7 +31,7 @@ def selftest(
     in one by each way in. It needs no compiler, image or network, and changes no GPU setting.
 
     It exits 0 if the kernel ran in a container and no step failed, 3 if no step failed but the kernel could
-    run only outside a container, and otherwise 1.
+    run only outside a container, and otherwise 1. On AMD's GPUs it runs no kernel, and checks their nodes.
 
     \b
     Example:
@@ -41,7 +41,7 @@ def selftest(
         _write(report, "", "a")  # to learn now, and not at the end, if it cannot be written
     outcomes = []
     with open_bench(find_config()) as bench:
-        for outcome in run_steps(bench):
+        for outcome in run_steps(bench, steps_for(bench.host.vendors)):
             outcomes.append(outcome)
             print_finding(outcome.step, outcome.finding, _NAME_WIDTH)
     status, conclusion = conclude(outcomes)

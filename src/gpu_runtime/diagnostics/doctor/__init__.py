@@ -53,6 +53,7 @@ CHECKS = (
     Check("mig", gpus.check_mig, ("nvml",), usual=True),
     Check("persistence", gpus.check_persistence, ("nvml",), usual=True),
     Check("fabric", gpus.check_fabric, ("module",), usual=True),
+    Check("vendors", platform.check_other_vendors),
     Check("cgroups", device_access.check_cgroups),
     Check("dev-char", device_access.check_dev_char, ("nodes", "platform")),
     Check("selinux", device_access.check_selinux),
@@ -79,7 +80,7 @@ def examine(host: Host, checks: Sequence[Check] = CHECKS) -> Iterator[tuple[str,
     """Runs the checks in order, and yields each finding with the name of its check."""
     # For each check that failed or was skipped, the id of the failure behind that.
     failed: dict[str, str] = {}
-    is_usual = platforms.choose_platform(host.settings) is platforms.USUAL
+    is_usual = platforms.choose_platform(host.settings, host.vendors[0]) is platforms.USUAL
     for check in (check for check in checks if check.usual in (None, is_usual)):
         if cause := next((failed[name] for name in check.needs if name in failed), None):
             failed[check.name] = cause

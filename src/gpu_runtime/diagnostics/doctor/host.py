@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.load import settings_with
@@ -11,6 +12,8 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.diagnostics.doctor.running_engines import RunningEngine, find_engines
 from gpu_runtime.diagnostics.settings import parse_despite_errors
 from gpu_runtime.node.model import DeviceNode, Driver, Gpu
+from gpu_runtime.node.vendors import vendors_of
+from gpu_runtime.request.model import Vendor
 
 
 @dataclass
@@ -26,6 +29,11 @@ class Host:
     nodes: tuple[DeviceNode, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     _engines: list[RunningEngine] | None = None
+
+    @cached_property
+    def vendors(self) -> tuple[Vendor, ...]:
+        """Whose GPUs it has. `driver`, `nodes` and `gpus` are those of the first."""
+        return vendors_of(self.settings)
 
     @property
     def engines(self) -> list[RunningEngine]:

@@ -18,8 +18,9 @@ from typing import NamedTuple
 from gpu_runtime.diagnostics.doctor import Check, examine
 from gpu_runtime.diagnostics.doctor.finding import FAILURE, OK, Finding, failure, ok, skipped
 from gpu_runtime.diagnostics.doctor.host import read_host
-from gpu_runtime.diagnostics.selftest import containers, host, nvidia_smi
+from gpu_runtime.diagnostics.selftest import containers, host, node_steps, nvidia_smi
 from gpu_runtime.diagnostics.selftest.bench import SECONDS, Bench, CannotRun, Failed
+from gpu_runtime.request.model import NVIDIA, Vendor
 
 # The exit statuses.
 PROVED, NOT_PROVED, ONLY_OUTSIDE = 0, 1, 3
@@ -38,6 +39,7 @@ class Outcome(NamedTuple):
     seconds: float
 
 
+_RUNTIME = Step("runtime", containers.start_plain)
 STEPS = (
     Step("procfs", host.record_procfs),
     Step("discovery", host.discover),
@@ -46,13 +48,25 @@ STEPS = (
     Step("topology", host.query_topology, ("discovery",)),
     # It does not wait for discovery: whether CUDA works without us is most worth knowing when that fails.
     Step(host.KERNEL_STEP, host.run_kernel),
-    Step("runtime", containers.start_plain),
+    _RUNTIME,
     *(
         Step(f"{way}.{name}", partial(run, way=way), ("discovery", "runtime"))
         for way in containers.WAYS
         for name, run in containers.TRIALS.items()
     ),
 )
+
+
+def steps_for(vendors: Sequence[Vendor]) -> list[Step]:
+    """Gives the steps of a host with these vendors' GPUs. STEPS are those for NVIDIA's."""
+    steps = list(STEPS) if NVIDIA in vendors else [_RUNTIME]
+    for vendor in (vendor for vendor in vendors if vendor.only_nodes):
+        prefix = vendor.name.lower()
+        steps.append(Step(f"{prefix}.discovery", partial(node_steps.discover, vendor=vendor)))
+        for way in (containers.WRAPPER, containers.CDI):
+            check = partial(node_steps.check_nodes, vendor=vendor, way=way)
+            steps.append(Step(f"{prefix}.{way}", check, (f"{prefix}.discovery", _RUNTIME.name)))
+    return steps
 
 
 @contextmanager
@@ -97,4 +111,6 @@ def conclude(outcomes: Sequence[Outcome]) -> tuple[int, str]:
         return NOT_PROVED if has_failure else PROVED, f"The kernel ran in {inside} of the containers."
     if host.KERNEL_STEP in passed:
         return NOT_PROVED if has_failure else ONLY_OUTSIDE, "The kernel ran, but only outside a container."
+    if len(passed) == len(outcomes) and all(outcome.step != host.KERNEL_STEP for outcome in outcomes):
+        return PROVED, "Containers got their device nodes. There is no kernel to run on these GPUs."
     return NOT_PROVED, "The kernel did not run."

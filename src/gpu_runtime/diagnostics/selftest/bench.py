@@ -12,7 +12,6 @@ from typing import Any
 
 import yaml
 
-from gpu_runtime.cdi.generate import KIND
 from gpu_runtime.config.load import settings_with
 from gpu_runtime.config.parse import parse_config
 from gpu_runtime.config.settings import Settings
@@ -22,6 +21,7 @@ from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux.files import under
 from gpu_runtime.node.driver.contents import LIBRARY_DIRS
 from gpu_runtime.node.model import Accelerator, Node, accelerators_of
+from gpu_runtime.request.model import VENDORS, Vendor
 
 SECONDS = 120
 """For one program or container."""
@@ -50,6 +50,8 @@ class Bench:
     scratch: Path
     found: Node | None = None
     """Left by the step `discovery`."""
+    other_nodes: dict[Vendor, Node] = field(default_factory=dict)
+    """Left by the discovery of each vendor whose GPUs bring only device nodes."""
     records: dict[str, Any] = field(default_factory=dict)
     """The sections of the report that steps have filled in."""
 
@@ -66,7 +68,7 @@ class Bench:
         overrides = {
             "log-file": str(self.scratch / "log"),
             "cdi-spec-dirs": [str(self.scratch / "cdi")],
-            "cdi-allowed-kinds": [KIND],
+            "cdi-allowed-kinds": [vendor.kind for vendor in VENDORS],
             "requests.accept-env-when-unprivileged": True,
             "sharing.policy": "shared",
             "sharing.indices-as-counts": False,

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 
 # With dashes as NVML spells it, or without as CUDA does.
 _UUID = re.compile(r"(?i)(?<![0-9a-f])[0-9a-f]{8}(-?)(?:[0-9a-f]{4}\1){3}[0-9a-f]{12}(?![0-9a-f])")
+_AMD_ID = re.compile(r"(?<=GPU-)[0-9a-f]{16}(?![0-9a-f])")
 # The driver's `version` file names the account and the machine that compiled the module.
 _BUILDER = re.compile(r"\([^\s()@]*@[^\s()]*\)")
 
@@ -62,8 +63,12 @@ class Redactor:
         return value
 
     def _without_uuids(self, text: str) -> str:
+        text = _AMD_ID.sub(lambda found: f"{self._number_of(found[0]):016x}", text)
         return _UUID.sub(self._stand_in, text)
 
+    def _number_of(self, identifier: str) -> int:
+        return self._numbers.setdefault(identifier.replace("-", "").lower(), len(self._numbers) + 1)
+
     def _stand_in(self, uuid: re.Match[str]) -> str:
-        number = self._numbers.setdefault(uuid[0].replace("-", "").lower(), len(self._numbers) + 1)
+        number = self._number_of(uuid[0])
         return uuid[1].join(["00000000", "0000", "4000", "8000", f"{number:012x}"])
