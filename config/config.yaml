@@ -83,6 +83,20 @@ version: 1
 # The kinds of CDI device that a container's environment, and so any image, may name. "*" allows all.
 #cdi-allowed-kinds: [nvidia.com/gpu]
 
+# Only for a Jetson, whose CSV files list what containers get. Paths are below driver-root.
+csv:
+  # The directory of devices.csv, drivers.csv and l4t.csv.
+  #dir: /etc/nvidia-container-runtime/host-files-for-container.d
+
+  # The files to read in place of those.
+  #files: []
+
+  # `sym` lines to leave out, as globs of their paths. One that starts with **/ is for the last name alone.
+  #ignore-patterns: []
+
+  # Where images have CUDA's forward-compatibility libraries for Orin. This path is the image's.
+  #compat-dir: /usr/local/cuda/compat_orin
+
 requests:
   # Whether a container without CAP_SYS_ADMIN may ask for GPUs through its environment, which any image
   # can set. If not, it starts with no GPU, and a warning is logged.

@@ -72,8 +72,9 @@ def make_spec(
 
     void = Edits(env=(Variable(vendor.variable, "void", "keeps the wrapper from adding the image's `all`"),))
 
-    # Sockets come and go, and a missing source would fail every container. The hook mounts those.
-    plan = make_plan(request, (), node._replace(services=()), Image(), settings)
+    # Sockets come and go, as may a whole driver. A missing source would fail every container, so the hook mounts those.
+    driver = node.driver._replace(libraries=(), files=()) if node.driver.moves else node.driver
+    plan = make_plan(request, (), node._replace(driver=driver, services=()), Image(), settings)
     common = void.append(node_edits(plan.devices, with_groups=with_groups))
     if not vendor.only_nodes:
         migs = sorted(

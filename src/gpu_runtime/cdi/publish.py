@@ -64,7 +64,17 @@ def hook_command(
     options = ["--config", os.path.abspath(config)] if config else []
     if configured is None or _root_options(configured) != _root_options(settings):
         options += _root_options(settings)
+    if _csv_options(configured or Settings()) != _csv_options(settings):
+        options += _csv_options(settings)
     return [*program, *options, HOOK_VERB]
+
+
+def _csv_options(settings: Settings) -> list[str]:
+    return [
+        *(f"--csv-file={path}" for path in settings.csv_files),
+        *(f"--csv-ignore-pattern={pattern}" for pattern in settings.csv_ignore_patterns),
+        f"--csv-compat-dir={settings.csv_compat_dir}",
+    ]
 
 
 def _root_options(settings: Settings) -> list[str]:

@@ -32,6 +32,9 @@ _FLAGS = [
     Flag("driver-root"),
     Flag("dev-root"),
     Flag("library-dirs"),
+    Flag("csv-file", "list"),
+    Flag("csv-ignore-pattern", "list"),
+    Flag("csv-compat-dir"),
 ]
 # How many operands follow each verb.
 _VERBS = {"prestart": 0, "poststart": 0, "poststop": 0, "cdi-1": 0, "mount": 2}
@@ -91,6 +94,12 @@ def _run_verb(
     settings = with_roots(load_settings(config), options["driver-root"], options["dev-root"])
     if options["library-dirs"]:
         settings = settings._replace(library_dirs=tuple(options["library-dirs"].split(":")))
+    if options["csv-compat-dir"]:
+        settings = settings._replace(
+            csv_files=tuple(options["csv-file"]),
+            csv_ignore_patterns=tuple(options["csv-ignore-pattern"]),
+            csv_compat_dir=options["csv-compat-dir"],
+        )
     finish_cdi(bundle, state.pid, settings, progress)
 
 

@@ -10,7 +10,7 @@ from tomlkit.exceptions import TOMLKitError
 
 from gpu_runtime.base.errors import quoted
 from gpu_runtime.config import documents, keys
-from gpu_runtime.config.settings import CAPABILITIES
+from gpu_runtime.config.settings import CAPABILITIES, Settings
 from gpu_runtime.config.validation import check, did_you_mean
 
 
@@ -83,8 +83,10 @@ KEYS = {
     f"{_RUNTIME}.modes.cdi.annotation-prefixes": Key(["cdi.k8s.io/"], "cdi-annotation-prefixes", stock=True),
     f"{_RUNTIME}.modes.cdi.default-kind": Key("nvidia.com/gpu", stock=True),
     f"{_RUNTIME}.modes.cdi.spec-dirs": Key(["/etc/cdi", "/var/run/cdi"], "cdi-spec-dirs", stock=True),
-    f"{_RUNTIME}.modes.csv.compat-container-root": Key(""),
-    f"{_RUNTIME}.modes.csv.mount-spec-path": Key(f"/etc/{_RUNTIME}/host-files-for-container.d", stock=True),
+    f"{_RUNTIME}.modes.csv.compat-container-root": Key("", "csv.compat-dir", _unless("")),
+    f"{_RUNTIME}.modes.csv.mount-spec-path": Key(
+        f"/etc/{_RUNTIME}/host-files-for-container.d", "csv.dir", _unless("", Settings().csv_dir), stock=True
+    ),
     f"{_RUNTIME}.modes.jit-cdi.nvcdi-disable-hooks": Key([]),
     f"{_RUNTIME}.modes.jit-cdi.nvcdi-feature-flags": Key([]),
     f"{_RUNTIME}.modes.legacy.cuda-compat-mode": Key(

@@ -47,6 +47,11 @@ class Settings(NamedTuple):
     cdi_annotation_prefixes: Annotated[keys.Names, "cdi-annotation-prefixes"] = ("cdi.k8s.io/",)
     cdi_allowed_kinds: Annotated[keys.Names, "cdi-allowed-kinds"] = ("nvidia.com/gpu",)
 
+    csv_dir: Annotated[keys.Path, "csv.dir"] = "/etc/nvidia-container-runtime/host-files-for-container.d"
+    csv_files: Annotated[keys.Paths, "csv.files"] = ()
+    csv_ignore_patterns: Annotated[keys.Names, "csv.ignore-patterns"] = ()
+    csv_compat_dir: Annotated[keys.Path, "csv.compat-dir"] = "/usr/local/cuda/compat_orin"
+
     accept_env_when_unprivileged: Annotated[keys.Switch, "requests.accept-env-when-unprivileged"] = True
     accept_engine_requests: Annotated[keys.Switch, "requests.accept-engine-requests"] = False
     accept_volume_mounts: Annotated[keys.Switch, "requests.accept-volume-mounts"] = False

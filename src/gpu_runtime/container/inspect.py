@@ -22,7 +22,6 @@ from gpu_runtime.plan.image import (
 
 _USED_DIRS = (
     "/etc", "/etc/ld.so.conf.d", "/usr/bin", "/usr/lib", "/usr/share", "/lib", "/var/run", "/run", "/tmp", "/proc",
-    COMPAT_DIR,
 )  # fmt: skip
 _NIX_STORE = "/nix/store"
 _WRITTEN_DIRS = ("/etc", "/etc/ld.so.conf.d", "/usr", "/usr/bin", "/usr/lib", "/usr/share")
@@ -34,14 +33,16 @@ def assumed_image(volumes: list[Volume], env: dict[str, str]) -> Image:
     return Image(volumes={volume.destination: volume for volume in volumes}, env=env)
 
 
-def inspect_image(root: Root, volumes: list[Volume], env: dict[str, str]) -> Image:
+def inspect_image(
+    root: Root, volumes: list[Volume], env: dict[str, str], compat_dir: str = COMPAT_DIR
+) -> Image:
     """Finds what the planner needs of an image: its loader, its layout, and which of our paths are unusable."""
     has_musl = root.status(machine.MUSL_LOADER) is not None
     only_musl = has_musl and not any(map(root.status, (machine.GLIBC_LOADER, "/etc/ld.so.cache")))
     image = _with_layout(root, only_musl)
 
     real_dirs, blocked = {}, set()
-    for path in (*_USED_DIRS, image.library_dir, image.library32_dir):
+    for path in (*_USED_DIRS, compat_dir or COMPAT_DIR, image.library_dir, image.library32_dir):
         try:
             real, status = root.locate(path)
         except OSError:
@@ -72,10 +73,10 @@ def inspect_image(root: Root, volumes: list[Volume], env: dict[str, str]) -> Ima
         has_nix_store=root.status(_NIX_STORE) is not None
         or any(volume.destination in ("/nix", _NIX_STORE) for volume in volumes),
     )
-    if root.status(COMPAT_DIR) and not image.volume_over(COMPAT_DIR):
+    if compat_dir and root.status(compat_dir) and not image.volume_over(compat_dir):
         from gpu_runtime.container.compat import find_compat_library
 
-        image = image._replace(compat=find_compat_library(root))
+        image = image._replace(compat=find_compat_library(root, compat_dir))
     return image
 
 

@@ -24,6 +24,7 @@ class Scope(NamedTuple):
     imex_channels: tuple[int, ...] = ()
     health: bool = True
     """Whether to mark the host's faults and drains. A watcher goes without, and gets what NVML says."""
+    every_csv_file: bool = False
     vendor: Vendor = NVIDIA
 
 

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from gpu_runtime.config.settings import Settings
     from gpu_runtime.node.load import Scope
 
+COMPAT_DIR = "/usr/local/cuda/compat"
+
 
 class Brand(NamedTuple):
     """How NVIDIA's programs spell one of NVML's brands."""
@@ -193,7 +195,7 @@ class DriverFile(NamedTuple):
     """Anything of the driver's that is not a library."""
 
     kind: str
-    """program, firmware, data, directory, socket, or pipes for the directory that MPS listens in."""
+    """program, firmware, data, socket, directory, tree (a directory that may hold code), or pipes (that of MPS)."""
     source: str
     path: str
     """Where programs in a container look for it."""
@@ -212,6 +214,10 @@ class Driver(NamedTuple):
     files: tuple[DriverFile, ...]
     passed_over: tuple[str, ...] = ()
     """For people: the files that were not used because another user owns them."""
+    links: tuple[tuple[str, str], ...] = ()
+    """Further paths at which programs seek a library or a file, each with the `source` of that."""
+    moves: bool = False
+    """Whether its files can move with no step on this host. A CDI spec then leaves their mounts to its hook."""
 
 
 class DeviceNode(NamedTuple):
@@ -262,6 +268,10 @@ class Node(NamedTuple):
     """Sockets and files that come and go while the driver stays."""
     proc_dir: str
     """The host's /proc/driver/nvidia. It is empty on a platform whose containers get no view of that."""
+    compat_dir: str = COMPAT_DIR
+    """Where an image has CUDA's forward-compatibility libraries for this node. Empty if none can work here."""
+    compat_by_cuda: bool = False
+    """Whether those are judged by their CUDA version, since the driver's says nothing of them."""
 
 
 class Platform(NamedTuple):

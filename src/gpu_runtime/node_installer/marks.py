@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import structlog
 
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.kubernetes.common.cluster import Cluster, Object
 from gpu_runtime.kubernetes.common.own_node import OWNED_LABELS, label_patch
-from gpu_runtime.node import procfs
+from gpu_runtime.node import platforms, procfs
 
 DETECTED = "nvidia.com/gpu-runtime.detected"
 INSTALLED = "nvidia.com/gpu-runtime.installed"
@@ -15,7 +16,12 @@ INSTALLED = "nvidia.com/gpu-runtime.installed"
 def mark_detected(cluster: Cluster, host_root: str) -> None:
     """Labels the Node as having an NVIDIA GPU or not. The PCI bus tells that before any driver is installed."""
     gpus = procfs.pci_gpus(host_root)
-    cluster.patch_node({"metadata": {"labels": {DETECTED: "true" if gpus else "false"}}})
+    # WSL2 and Orin show none there.
+    platform = platforms.choose_platform(
+        Settings(host_root=host_root, driver_root=host_root, dev_root=host_root)
+    )
+    has_gpu = gpus or platform is not platforms.USUAL
+    cluster.patch_node({"metadata": {"labels": {DETECTED: "true" if has_gpu else "false"}}})
     structlog.get_logger().info("detected", gpus=gpus)
 
 

@@ -17,7 +17,8 @@ from gpu_runtime.config.load import load_settings, with_roots
 from gpu_runtime.install.launchers import HOOK
 from gpu_runtime.linux import identity
 from gpu_runtime.linux.programs import is_ours
-from gpu_runtime.node.model import Accelerator, Node
+from gpu_runtime.node.model import Accelerator, Node, Platform
+from gpu_runtime.node.platforms import choose_platform
 from gpu_runtime.nvidia_compat import Values, bad_value, cannot_honour, parse_flags
 from gpu_runtime.nvidia_compat.ctk import Context
 from gpu_runtime.plan.select import resolve_ids
@@ -26,7 +27,6 @@ from gpu_runtime.request.ids import parse_ids
 _ENV = "NVIDIA_CTK_CDI_GENERATE_"
 _ONE_HOOK = "our specs have one hook, which does every step"
 _BESIDE = "data files are sought beside the libraries"
-_TEGRA = "Tegra is not supported yet"
 _GENERATE = [
     Flag("output", variable="NVIDIA_CTK_CDI_OUTPUT_FILE_PATH"),
     Flag("format", variable=_ENV + "OUTPUT_FORMAT"),
@@ -45,9 +45,9 @@ _GENERATE = [
     Flag("config-search-path", "list", _ENV + "CONFIG_SEARCH_PATHS", _BESIDE),
     Flag("disable-hook disable-hooks", "list", _ENV + "DISABLED_HOOKS", _ONE_HOOK),
     Flag("enable-hook enable-hooks", "list", _ENV + "ENABLED_HOOKS", _ONE_HOOK),
-    Flag("csv.file", "list", refused=_TEGRA),
-    Flag("csv.ignore-pattern", "list", refused=_TEGRA),
-    Flag("csv.compat-container-root", "list", refused=_TEGRA),
+    Flag("csv.file", "list", _ENV + "CSV_FILES"),
+    Flag("csv.ignore-pattern", "list", _ENV + "CSV_IGNORE_PATTERNS"),
+    Flag("csv.compat-container-root", variable=_ENV + "CSV_CONTAINER_COMPAT_ROOT"),
 ]
 # By --device-name-strategy.
 _NAMINGS: dict[str, Callable[[Accelerator], str]] = {
@@ -55,6 +55,8 @@ _NAMINGS: dict[str, Callable[[Accelerator], str]] = {
     "uuid": lambda accelerator: accelerator.uuid,
     "type-index": lambda accelerator: ("mig" if accelerator.mig else "gpu") + accelerator.name,
 }
+# By the platform's name.
+_MODES = {"NVIDIA on Linux": "nvml", "Jetson": "csv", "WSL2": "wsl"}
 # Each asks for what our specs do anyway.
 _FEATURE_FLAGS = (
     "disable-nvsandboxutils",
@@ -94,6 +96,13 @@ def _generate(context: Context, arguments: list[str]) -> None:
     prefix = settings.driver_root.rstrip("/")
     searched = [directory.removeprefix(prefix) for directory in flags.items(values["library-search-path"])]
     settings = settings._replace(library_dirs=tuple(searched) or settings.library_dirs)
+    lists = [os.path.abspath(path).removeprefix(prefix) for path in flags.items(values["csv.file"])]
+    settings = settings._replace(
+        csv_files=tuple(lists) or settings.csv_files,
+        csv_ignore_patterns=tuple(flags.items(values["csv.ignore-pattern"])) or settings.csv_ignore_patterns,
+        csv_compat_dir=values["csv.compat-container-root"] or settings.csv_compat_dir,
+    )
+    _check_mode((values["mode"] or "auto").lower(), choose_platform(settings))
     hook = publish.hook_command([os.path.join(context.bin_dir, HOOK)], settings, usual, context.config)
 
     warnings: list[str] = []
@@ -120,13 +129,21 @@ def _check(values: Values) -> None:
     """Refuses the values of `generate`'s flags that we cannot honour."""
     if (values["format"] or "yaml").lower() not in ("yaml", "json"):
         raise bad_value("--format", values["format"], "be yaml or json")
-    if (values["mode"] or "auto").lower() not in ("auto", "nvml"):
-        raise cannot_honour(f"--mode={quoted(values['mode'])}: it describes only GPUs, through NVML")
+    if not (values["csv.compat-container-root"] or "/").startswith("/"):
+        raise bad_value(
+            "--csv.compat-container-root", values["csv.compat-container-root"], "be an absolute path"
+        )
     for name in flags.items(values["feature-flag"]):
         if name not in _FEATURE_FLAGS:
             raise cannot_honour(f"--feature-flag={quoted(name)}")
     if values["nvidia-cdi-hook-path"] and not is_ours(values["nvidia-cdi-hook-path"]):
         raise cannot_honour(f"--nvidia-cdi-hook-path for a program that is not its own: {_ONE_HOOK}")
+
+
+def _check_mode(mode: str, platform: Platform) -> None:
+    """Refuses a --mode that is not this host's. The hook tells the platform for itself, so none can be forced."""
+    if mode not in ("auto", _MODES[platform.name]):
+        raise cannot_honour(f"--mode={quoted(mode)}: this host's mode is {_MODES[platform.name]}")
 
 
 def _devices(node: Node, values: Values) -> dict[str, list[Accelerator]]:

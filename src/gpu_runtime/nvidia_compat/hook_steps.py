@@ -25,9 +25,9 @@ from gpu_runtime.linux.syscalls import fd_path
 from gpu_runtime.node import procfs
 from gpu_runtime.node.cache import identify_gpus
 from gpu_runtime.node.model import ProcfsGpu, is_consumer_model
-from gpu_runtime.nvidia_compat import Values, bad_value, cannot_honour
+from gpu_runtime.nvidia_compat import Values, bad_value
 from gpu_runtime.plan.image import COMPAT_DIR, EGL_PROFILE
-from gpu_runtime.plan.loader import compat_wins, plan_loader
+from gpu_runtime.plan.loader import compat_has_newer_cuda, compat_wins, plan_loader
 from gpu_runtime.plan.make import egl_profile
 
 # How enable-cuda-compat tells update-ldcache, another process, that the compat libraries won. Our usual drop-in,
@@ -76,27 +76,37 @@ def _is_anothers(root: Root, path: str) -> bool:
 
 def enable_compat(root: Root, values: Values, config: str) -> None:
     """Records whether the image's compat libraries go first, for `update_cache` and the container's ldconfig."""
-    if values["cuda-compat-container-root"] not in (None, "", COMPAT_DIR):
-        raise cannot_honour(f"--cuda-compat-container-root: it looks only in {COMPAT_DIR}")
-    driver_version = values["host-driver-version"]
-    if not driver_version:
-        if values["host-cuda-version"]:
-            raise cannot_honour(
-                "--host-cuda-version alone, which is for Tegra", "Give --host-driver-version."
-            )
+    path = values["cuda-compat-container-root"] or COMPAT_DIR
+    if not path.startswith("/") or not path.isprintable():
+        raise bad_value("--cuda-compat-container-root", path, "be an absolute path")
+    driver_version, cuda_version = values["host-driver-version"], values["host-cuda-version"]
+    if not driver_version and not cuda_version:
         return
     settings = settings_or_defaults(config)
-    compat = find_compat_library(root) if settings.cuda_compat else None
-    if compat and compat_wins(compat, driver_version, on_consumer_gpu=_has_consumer_gpu(root, settings)):
-        with root.directory(COMPAT_DIR) as directory:
+    compat = find_compat_library(root, path) if settings.cuda_compat else None
+    if compat and (
+        compat_wins(compat, driver_version, on_consumer_gpu=_has_consumer_gpu(root, settings))
+        if driver_version
+        else compat_has_newer_cuda(compat, cuda_version)
+    ):
+        with root.directory(path) as directory:
             # A volume is not ours to change, and without their links its libraries would not load.
             if not (compat.missing_links and root.is_guarded_volume(directory.fd)):
-                root.write(_COMPAT_DROP_IN, f"{COMPAT_DIR}\n".encode())
+                root.write(_COMPAT_DROP_IN, f"{path}\n".encode())
                 for name, target in compat.missing_links:
                     directory.link(name, target)
                 return
     if not _is_anothers(root, _COMPAT_DROP_IN):
         root.discard(_COMPAT_DROP_IN)
+
+
+def _enabled_compat_dirs(root: Root) -> tuple[str, ...]:
+    """Gives the directory that `enable_compat` has recorded, if any."""
+    with contextlib.suppress(OSError):
+        path = os.fsdecode(root.read(_COMPAT_DROP_IN, limits.IMAGE_TEXT_BYTES)).strip()
+        if path.startswith("/") and path.isprintable():
+            return (path,)
+    return ()
 
 
 def update_cache(root: Root, values: Values, config: str) -> None:
@@ -105,12 +115,13 @@ def update_cache(root: Root, values: Values, config: str) -> None:
     settings = settings_or_defaults(config)
     settings = settings._replace(ldconfig=values["ldconfig-path"] or settings.ldconfig)
     image = inspect_image(root, [], {})
-    search_dirs = [COMPAT_DIR, *folders] if root.status(_COMPAT_DROP_IN) else folders
+    compat_dirs = _enabled_compat_dirs(root)
+    search_dirs = [*compat_dirs, *folders]
     loader = plan_loader(image, "/", search_dirs, [])
     for text in loader.texts:
         root.write(text.path, os.fsencode(text.content))
     if loader.cached_dirs:
-        cache_mounted_driver(root, loader.cached_dirs, image, settings)
+        cache_mounted_driver(root, loader.cached_dirs, image, settings, compat_dirs)
 
 
 def freeze_device_files(root: Root, values: Values, config: str) -> None:

@@ -127,6 +127,16 @@ def library_links(
     return links
 
 
+def host_path_links(node: Node, directory: DriverDirectory) -> list[Link]:
+    """Gives links at the further paths that the platform names for the files that are mounted."""
+    targets = {mount.source: mount.destination for mount in directory.mounts} if node.driver.links else {}
+    return [
+        Link(path, targets[source], "its path on the host")
+        for path, source in node.driver.links
+        if source in targets
+    ]
+
+
 def links_in(place: str, directory: str, library: Library, reason: str) -> list[Link]:
     """Gives a link in `place` for each name that a library has in the driver's `directory`."""
     names = dict.fromkeys([library.name, library.soname, *library.aliases])
@@ -161,7 +171,7 @@ def place_files(
 
 
 def _is_directory(file: DriverFile) -> bool:
-    return file.kind in ("directory", "pipes")
+    return file.kind in ("directory", "tree", "pipes")
 
 
 def _path_in(directory: str, file: DriverFile) -> str:
@@ -176,4 +186,6 @@ def _path_in(directory: str, file: DriverFile) -> str:
 
 def _file_mount(file: DriverFile, destination: str, reason: str) -> Mount:
     writable = file.kind in ("socket", "pipes")
-    return Mount(file.source, destination, reason, writable=writable, is_directory=_is_directory(file))
+    return Mount(
+        file.source, destination, reason, writable, _is_directory(file), has_code=file.kind == "tree"
+    )

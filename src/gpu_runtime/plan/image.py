@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.linux.machine import MUSL_PATH_FILE, TRIPLET, TRIPLET_32
+from gpu_runtime.node.model import COMPAT_DIR as COMPAT_DIR
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
 # Where the driver is mounted: the first of these that is usable. The last is on the tmpfs that engines mount on
 # /dev, so it needs nothing of the image.
 DRIVER_DIRS = ("/usr/lib/nvidia-host", "/.nvidia-host", "/dev/.nvidia-host")
-COMPAT_DIR = "/usr/local/cuda/compat"
 LINKER_CACHE = "/etc/ld.so.cache"
 LINKER_CONF = "/etc/ld.so.conf"
 # "-" sorts before the digits, and so before CUDA's 000_cuda.conf and 00-cuda-compat.conf.
@@ -45,6 +45,9 @@ class CompatLibrary(NamedTuple):
     """The major versions of the kernel module that it works with, if it says."""
     missing_links: tuple[tuple[str, str], ...] = ()
     """Name and target of each link that an ordinary ldconfig would make beside it."""
+    cuda_version: str = ""
+    """The version of CUDA that it supports, if it says."""
+    directory: str = COMPAT_DIR
 
 
 class Image(NamedTuple):

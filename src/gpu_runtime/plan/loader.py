@@ -31,9 +31,16 @@ class Loader(NamedTuple):
 
 def uses_compat(compat: CompatLibrary, node: Node, accelerators: tuple[Accelerator, ...]) -> bool:
     """Asks `compat_wins` for a container with these accelerators. With none, all of the node's GPUs count."""
+    if node.compat_by_cuda:
+        return compat_has_newer_cuda(compat, node.cuda_version)
     gpus = [accelerator.gpu for accelerator in accelerators] or node.gpus
     on_consumer_gpu = any(gpu.brand in CONSUMER_BRANDS for gpu in gpus)
     return compat_wins(compat, node.driver.version, on_consumer_gpu=on_consumer_gpu)
+
+
+def compat_has_newer_cuda(compat: CompatLibrary, cuda_version: str) -> bool:
+    """Whether the image's own libcuda goes first on a Jetson, where every one is called libcuda.so.1.1."""
+    return (parse_version(compat.cuda_version) or (0,)) > (parse_version(cuda_version) or (0,))
 
 
 def compat_wins(compat: CompatLibrary, driver_version: str, *, on_consumer_gpu: bool) -> bool:
@@ -80,7 +87,7 @@ def _lines(directories: list[str]) -> str:
 
 
 def _is_ours(directory: str) -> bool:
-    return directory == COMPAT_DIR or directory.startswith(DRIVER_DIRS)
+    return directory.startswith((COMPAT_DIR, *DRIVER_DIRS))
 
 
 def _linker_conf(image: Image, dirs: list[str]) -> list[Text]:

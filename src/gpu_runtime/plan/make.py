@@ -6,7 +6,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.node.model import Accelerator, Node
 from gpu_runtime.plan import files
 from gpu_runtime.plan.devices import plan_devices, plan_groups, plan_proc
-from gpu_runtime.plan.image import COMPAT_DIR, EGL_PROFILE, Image
+from gpu_runtime.plan.image import EGL_PROFILE, Image
 from gpu_runtime.plan.loader import plan_loader, uses_compat
 from gpu_runtime.plan.model import Link, Plan, Text, Variable
 from gpu_runtime.request.model import Request
@@ -28,6 +28,7 @@ def make_plan(
     driver_dir = files.plan_driver_dir(directory, libraries, driver_files)
     links, mounts = files.place_files(image, directory, driver_files, warnings)
     library_links = files.library_links(request, image, directory, libraries, driver_files)
+    library_links = files.host_path_links(node, driver_dir) + library_links
     if request.wants_graphics:
         from gpu_runtime.plan.vulkan import fit_manifests
 
@@ -37,9 +38,9 @@ def make_plan(
     search_dirs = files.library_dirs(directory, libraries)
     compat = image.compat if request.wants_compute and settings.cuda_compat else None
     if compat and uses_compat(compat, node, accelerators):
-        search_dirs.insert(0, COMPAT_DIR)
+        search_dirs.insert(0, compat.directory)
         for name, target in compat.missing_links:
-            library_links.append(Link(f"{COMPAT_DIR}/{name}", target, "CUDA's forward compatibility"))
+            library_links.append(Link(f"{compat.directory}/{name}", target, "CUDA's forward compatibility"))
     cached_dirs, texts, env = plan_loader(image, directory, search_dirs, warnings)
     if image.has_nix_store and libraries:
         from gpu_runtime.plan.nix import nix_links, nix_variable

@@ -135,7 +135,7 @@ def _out_of_service(source: str, asked: str, accelerator: Accelerator) -> Refusa
 
 def _unknown(source: str, asked: DeviceId, gpus: tuple[Gpu, ...]) -> Refusal:
     """Words the refusal of an id that names nothing. It lists what there is, in the kind of name that was used."""
-    by_uuid = asked.key.startswith(("gpu-", "mig-"))
+    by_uuid = "-" in asked.key
     if asked.is_mig:
         parent = next((gpu for gpu in gpus if gpu.fault and asked.key.startswith(f"{gpu.index}:")), None)
         if parent:

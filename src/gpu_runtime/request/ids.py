@@ -80,6 +80,8 @@ def id_key(text: str) -> str | None:
     text = text.lower()
     if text.startswith(("gpu-", "mig-")):
         return None if ":" in text else text
+    if list(map(len, text.split("-"))) == [8, 4, 4, 4, 12] and _HEX.issuperset(text.replace("-", "")):
+        return text  # Orin's UUID has no prefix.
     parts = text.split(":")
     if len(parts) <= 2 and all(is_number(part) for part in parts):
         return ":".join(str(int(part)) for part in parts)

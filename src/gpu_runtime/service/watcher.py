@@ -27,8 +27,8 @@ from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import Driver, Gpu, Links, Node
 from gpu_runtime.node.modules import load_module
 from gpu_runtime.node.nvml import topology
-from gpu_runtime.node.nvml.client import nvml_libraries
-from gpu_runtime.node.platforms import choose_platform
+from gpu_runtime.node.nvml.client import nvml_if_any, nvml_libraries
+from gpu_runtime.node.platforms import USUAL, choose_platform
 from gpu_runtime.service.own_pod import as_seen_from_pod
 from gpu_runtime.service.process import Notices
 from gpu_runtime.service.roots import Roots, host_settings, settings_for
@@ -57,8 +57,9 @@ def fingerprint(settings: Settings) -> object:
     root, platform = settings.host_root, choose_platform(settings)
     try:
         driver: object = platform.find_driver(settings)
+        own = platform.fingerprint(settings)
     except Refusal as refusal:
-        driver = refusal.fields()
+        driver, own = refusal.fields(), None
     if driver is None:
         return None
     drm = {bus: files.list_names(procfs.pci_path(root, bus) + "/drm") for bus in procfs.bus_ids(root)}
@@ -67,7 +68,7 @@ def fingerprint(settings: Settings) -> object:
     # The stamp tells an instance from an earlier one with the same id.
     instances = {path: (files.stamp(path), files.list_names(path)) for path in instance_dirs}
     majors = {name: major for name, major in procfs.majors(root).items() if "nvidia" in name}
-    return driver, drm, instances, majors, platform.fingerprint(settings)
+    return driver, drm, instances, majors, own
 
 
 class Watcher(ABC):
@@ -277,7 +278,11 @@ class NodeWatcher(Watcher):
 
     def _load_uvm(self, settings: Settings, warnings: list[str]) -> None:
         with self._turn_to_load_modules(settings) as may_load:
-            if may_load and "nvidia-uvm" not in procfs.majors(settings.host_root):
+            if (
+                may_load
+                and choose_platform(settings) is USUAL
+                and "nvidia-uvm" not in procfs.majors(settings.host_root)
+            ):
                 problem = load_module(settings, "nvidia-uvm")
                 # A container's /proc/devices need not list the module of a node that it was given.
                 if problem and not existing_node(settings.dev_root, UVM[0]):
@@ -293,7 +298,7 @@ class NodeWatcher(Watcher):
         """Asks for the topology if there is a new GPU, or a change of MIG mode, which turns NVLink off."""
         working = [gpu for gpu in node.gpus if not gpu.fault]
         present = {(gpu.uuid, gpu.mig_enabled) for gpu in working}
-        if present <= self._linked:
+        if present <= self._linked or not nvml_if_any(node.driver):
             return
         try:
             found = topology.read_links(nvml_libraries(node.driver), working, settings.nvml_timeout)

@@ -83,7 +83,7 @@ def decide(
         if settings.check_requirements != "warn":
             raise
         warnings.append(unchecked(refusal))
-    root, image = _inspect(container, warnings, dry_run)
+    root, image = _inspect(container, node, warnings, dry_run)
     if root and request.wants_graphics:
         image = with_vulkan_manifests(root, image)
     if "CUDA_MPS_PIPE_DIRECTORY" in container.env:
@@ -147,7 +147,9 @@ def _slow_nvml(plan: Plan, container: Container) -> list[str]:
     ]
 
 
-def _inspect(container: Container, warnings: list[str], dry_run: bool) -> tuple[Root | None, Image]:
+def _inspect(
+    container: Container, node: Node, warnings: list[str], dry_run: bool
+) -> tuple[Root | None, Image]:
     """Opens the rootfs and looks at the image. A dry run makes do without one."""
     volumes, env = list(container.volumes), container.env
     if dry_run and not (os.access(container.rootfs, os.X_OK) and os.path.isdir(container.rootfs)):
@@ -156,7 +158,7 @@ def _inspect(container: Container, warnings: list[str], dry_run: bool) -> tuple[
         )
         return None, assumed_image(volumes, env)
     root = open_rootfs(container)
-    image = inspect_image(root, volumes, env)
+    image = inspect_image(root, volumes, env, node.compat_dir)
     if dry_run and not container.has_user_namespace:
         # It is root who will start this container, whoever is asking now.
         image = image._replace(writable=not os.fstatvfs(root.fd).f_flag & os.ST_RDONLY)

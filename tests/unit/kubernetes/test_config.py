@@ -74,7 +74,7 @@ def test_a_key_without_effect_draws_a_warning(load, text, words):
         ("flags: [", "line "),
         ("flags: {migStrategy: all}", "flags.migStrategy must be one of none, single, mixed"),
         ("flags: {plugin: {deviceListStrategy: []}}", "deviceListStrategy must be"),
-        ("flags: {deviceDiscoveryStrategy: tegra}", "one of auto, nvml"),
+        ("flags: {deviceDiscoveryStrategy: vfio}", "one of auto, nvml"),
         ("imex: {channelIDs: [1]}", "empty or 0"),
         ("devices: {exclude: [first]}", "devices.exclude must be a list"),
         (SLICING % "{name: gpu, replicas: 2, devices: 1:0}", "such as [0, 1:0], but it is the text '1:0'"),

@@ -20,10 +20,13 @@ GPU = {
         (MODULE, "libraries-missing", "550.1"),
         (MODULE | {"usr/lib/libcuda.so.570.2": ""}, "libraries-mismatch", "570.2"),
         (MODULE | {"usr/lib/libcuda.so.550.1": ""}, "libraries-damaged", "550.1"),
-        ({"dev/dxg": ""}, "unsupported-platform", "WSL2"),
-        ({"usr/lib/wsl/lib/libdxcore.so": ""}, "unsupported-platform", "WSL2"),
-        ({"sys/devices/soc0/family": "Tegra"}, "unsupported-platform", "Tegra"),
-        (MODULE | {"etc/nv_tegra_release": ""}, "unsupported-platform", "Tegra"),
+        ({"dev/dxg": ""}, "no-dxg", "wsl -l -v"),
+        ({"usr/lib/wsl/lib/libdxcore.so": ""}, "no-dxg", "wsl -l -v"),
+        ({"sys/devices/soc0/family": "Tegra"}, "no-csv", "Jetson"),
+        (MODULE | {"etc/nv_tegra_release": ""}, "no-csv", "Jetson"),
+        # An IGX that uses only a discrete GPU, and a Linux driver beside a leftover of WSL.
+        (MODULE | GPU | {"etc/nv_tegra_release": ""}, "libraries-missing", "550.1"),
+        (MODULE | {"usr/lib/wsl/lib/libdxcore.so": ""}, "libraries-missing", "550.1"),
     ],
 )
 def test_a_host_without_a_usable_driver_is_refused_with_a_code(settings, write, files, code, words):

@@ -16,7 +16,7 @@ from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.diagnostics import probe
 from gpu_runtime.linux import identity
-from gpu_runtime.node import procfs
+from gpu_runtime.node import platforms, procfs
 from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import Gpu, Node, gpu_path
 from gpu_runtime.oci.runtime import find_runtime
@@ -47,7 +47,7 @@ def demo(
     """
     with tempfile.TemporaryDirectory(prefix="gpu-runtime-demo-") as scratch:
         config = find_config()
-        if simulate or procfs.driver_version(load_settings(config).host_root) is None:
+        if simulate or not _has_linux_driver(load_settings(config)):
             config = str(build(Path(scratch, "node"), "dgx-a100").config)
             why = "" if simulate else "This host has no NVIDIA driver loaded. "
             print(
@@ -75,6 +75,13 @@ def demo(
         if obstacle:
             print("\nThe dry run (gpu-runtime --dry-run):\n" + dry_run.stdout + dry_run.stderr)
             print(f"No container was started, so the dry run is shown above: {obstacle}")
+
+
+def _has_linux_driver(settings: Settings) -> bool:
+    """The demo shows one /dev/nvidiaN opened and another refused, which no other platform has."""
+    return platforms.choose_platform(settings) is platforms.USUAL and bool(
+        procfs.driver_version(settings.host_root)
+    )
 
 
 def _obstacle(settings: Settings) -> str:

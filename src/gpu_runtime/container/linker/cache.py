@@ -17,7 +17,7 @@ from gpu_runtime.linux import ldcache
 from gpu_runtime.linux.confined import Root, quoted_reason
 from gpu_runtime.linux.machine import CACHE_FLAGS, ELF_MACHINES
 from gpu_runtime.node.driver.contents import stem
-from gpu_runtime.plan.image import COMPAT_DIR, DRIVER_DIRS, LINKER_CACHE, LINKER_CONF, Image, Volume
+from gpu_runtime.plan.image import DRIVER_DIRS, LINKER_CACHE, LINKER_CONF, Image, Volume
 from gpu_runtime.plan.model import DriverDirectory, Plan
 
 _MOST_HWCAPS_DIRS = 64
@@ -43,6 +43,8 @@ class _Driver(NamedTuple):
     """The 64-bit libraries themselves."""
     scratch: DriverDirectory
     """The directory that the sandbox covers with its scratch mount, and the libraries to show there."""
+    compat_dirs: tuple[str, ...]
+    """Those of `search_dirs` that are the image's own, with CUDA's forward-compatibility libraries."""
 
 
 def choose_method(root: Root | None, plan: Plan, image: Image, settings: Settings) -> Choice:
@@ -96,10 +98,13 @@ def _planned_driver(plan: Plan) -> _Driver:
     paths = [path for path in mounted if path not in has_soname] + [link.path for link in directory.links]
     names = {path: 32 if os.path.dirname(path).endswith("/lib32") else 64 for path in paths}
     files = [path for path in mounted if os.path.dirname(path) == directory.path]
-    return _Driver(plan.library_dirs, names, files, directory)
+    compat_dirs = tuple(path for path in plan.library_dirs if not path.startswith(directory.path))
+    return _Driver(plan.library_dirs, names, files, directory, compat_dirs)
 
 
-def cache_mounted_driver(root: Root, search_dirs: list[str], image: Image, settings: Settings) -> None:
+def cache_mounted_driver(
+    root: Root, search_dirs: list[str], image: Image, settings: Settings, compat_dirs: tuple[str, ...]
+) -> None:
     """Writes the cache, from within the container's namespace, for a driver that NVIDIA's spec has mounted.
 
     Such a spec names only directories, which the image may use too. The driver is the libraries mounted in them.
@@ -124,7 +129,7 @@ def cache_mounted_driver(root: Root, search_dirs: list[str], image: Image, setti
         else:
             volumes[path] = Volume(path, mount.filesystem, not mount.read_only, mount.point)
     # The scratch mount needs some directory to cover, and ldconfig has no business in this one.
-    driver = _Driver(tuple(search_dirs), names, files, DriverDirectory("/proc", (), ()))
+    driver = _Driver(tuple(search_dirs), names, files, DriverDirectory("/proc", (), ()), compat_dirs)
     # The spec leaves the driver's SONAME links to ldconfig, which may not run.
     make_soname_links(root, image, ldcache.merge_entries(ldcache.EMPTY, _entries(root, driver)))
     # From here on it is the image that names directories, and a volume among those must not be written to.
@@ -187,8 +192,8 @@ def _leftovers(root: Root, cache: bytes) -> list[str]:
 def _entries(root: Root, driver: _Driver) -> list[ldcache.Entry]:
     """Gives the entries that ldconfig would make for the driver. Of two with one name, the earlier directory wins."""
     names = driver.names
-    if COMPAT_DIR in driver.search_dirs:
-        names = names | dict.fromkeys(_compat_libraries(root), 64)
+    for directory in driver.compat_dirs:
+        names = names | dict.fromkeys(_compat_libraries(root, directory), 64)
     entries: dict[tuple[str, int], ldcache.Entry] = {}
     for directory in driver.search_dirs:
         for path, bits in names.items():
@@ -198,7 +203,7 @@ def _entries(root: Root, driver: _Driver) -> list[ldcache.Entry]:
     return list(entries.values())
 
 
-def _compat_libraries(root: Root) -> list[str]:
+def _compat_libraries(root: Root, directory: str) -> list[str]:
     """Lists the paths in the compat directory that ldconfig would put in the cache.
 
     The files have to be read: some have the driver's whole version in their SONAME, and some are no libraries.
@@ -206,12 +211,12 @@ def _compat_libraries(root: Root) -> list[str]:
     from gpu_runtime.linux.elf import read_elf_in
 
     paths = []
-    for name in root.names(COMPAT_DIR)[:_MOST_COMPAT_NAMES]:
-        elf = read_elf_in(root, f"{COMPAT_DIR}/{name}") if name.startswith("lib") and ".so" in name else None
+    for name in root.names(directory)[:_MOST_COMPAT_NAMES]:
+        elf = read_elf_in(root, f"{directory}/{name}") if name.startswith("lib") and ".so" in name else None
         if elf and elf.machine == ELF_MACHINES[64]:
             soname = elf.soname or name
             if name == soname or (name.endswith(".so") and soname.startswith(name)):
-                paths.append(f"{COMPAT_DIR}/{name}")
+                paths.append(f"{directory}/{name}")
     return paths
 
 

@@ -47,13 +47,17 @@ def check_probe(host: Host) -> Iterator[Finding]:
     gpu, device = chosen.gpu, chosen.uuid if host.settings.indices_as_counts else chosen.name
     has_smi = host.driver and any(file.path.endswith("/nvidia-smi") for file in host.driver.files)
     look, expected = ("nvidia-smi -L", gpu.uuid) if has_smi else ("ls /proc/driver/nvidia/gpus", gpu.bus_id)
+    if not has_smi and gpu.minor < 0:
+        look, expected = "true", ""  # JetPack 5 has neither, and CUDA alone tells.
     script = f"{look} || exit; (true < {probe.UNGRANTED_NODE}) 2>&1; true"
     # nvidia-smi works on many a node where CUDA does not, such as one that waits for Fabric Manager.
     has_cuda = host.driver and any(stem(library.name) == "libcuda" for library in host.driver.libraries)
     if has_cuda:
         script += f"; {probe_rootfs.CUDA_PROBE} init; true"
     # The cgroup refuses a minor before the driver sees it, so it need not be a real GPU's.
-    ungranted = host.nodes[0].major, max(other.minor for other in host.gpus) + 1
+    major = host.nodes[0].major
+    taken = {other.minor for other in host.gpus} | {node.minor for node in host.nodes if node.major == major}
+    ungranted = major, min(set(range(len(taken) + 1)) - taken)
     explain = f"gpu-runtime-ctl explain -e NVIDIA_VISIBLE_DEVICES={device}"
 
     with tempfile.TemporaryDirectory(prefix="gpu-runtime-doctor-") as scratch:

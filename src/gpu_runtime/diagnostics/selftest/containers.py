@@ -13,14 +13,14 @@ from gpu_runtime.base.errors import Refusal, listed
 from gpu_runtime.cdi import generate, publish
 from gpu_runtime.container.linker.ldconfig import find_ldconfig
 from gpu_runtime.diagnostics import probe, probe_rootfs
-from gpu_runtime.diagnostics.cuda_result import read_result
+from gpu_runtime.diagnostics.cuda_result import cuda_uuid, read_result
 from gpu_runtime.diagnostics.doctor.finding import counted
 from gpu_runtime.diagnostics.probe_rootfs import CUDA_PROBE
 from gpu_runtime.diagnostics.selftest import nvidia_smi
 from gpu_runtime.diagnostics.selftest.bench import REPORT_IT, SECONDS, Bench, CannotRun, Failed
 from gpu_runtime.linux import identity
 from gpu_runtime.linux.python import python_command
-from gpu_runtime.node.model import Gpu, gpu_path
+from gpu_runtime.node.model import Gpu
 from gpu_runtime.oci.runtime import find_runtime
 
 WRAPPER, PRESTART, CDI = WAYS = ("wrapper", "prestart", "cdi")
@@ -82,12 +82,13 @@ def check_confinement(bench: Bench, way: str) -> str:
             "device rules are applied only to the containers of the host's root",
             "Run selftest as root, on the host.",
         )
-    chosen, gpus = bench.chosen, [gpu for gpu in bench.node.gpus if gpu_path(gpu) in bench.node.devices.nodes]
-    others = [gpu for gpu in gpus if gpu != chosen.gpu]
+    chosen, devices = bench.chosen, bench.node.devices
+    gpus = [gpu for gpu in bench.node.gpus if devices.paths_of(gpu)[0] in devices.nodes]
+    others = [gpu for gpu in gpus if gpu not in _reachable(bench)]
     has_smi = nvidia_smi.find_program(bench.node) is not None
     process = _try_nodes(bench, way, chosen.name, others, "nvidia-smi -L" if has_smi else "true")
     seen = nvidia_smi.listed_uuids(process.stdout)
-    if has_smi and set(seen) != {chosen.gpu.uuid, chosen.uuid}:
+    if has_smi and set(seen) != {chosen.uuid, *(gpu.uuid for gpu in _reachable(bench))}:
         raise Failed(f"in a container with {chosen.label}, nvidia-smi lists [{listed(seen)}]", REPORT_IT)
     if read_result(_try_nodes(bench, way, "none", gpus, f"{CUDA_PROBE} init")).devices:
         raise Failed("CUDA finds a device in a container that was granted none", REPORT_IT)
@@ -104,13 +105,20 @@ TRIALS = {
 KERNEL_STEPS = frozenset(f"{way}.{name}" for way in WAYS for name in TRIALS if name != "confined")
 
 
+def _reachable(bench: Bench) -> list[Gpu]:
+    """Lists the GPUs that the chosen one's nodes open: itself, and on WSL2 every other."""
+    paths_of = bench.node.devices.paths_of
+    return [gpu for gpu in bench.node.gpus if paths_of(gpu)[0] in paths_of(bench.chosen.gpu)]
+
+
 def _kernel_spec(bench: Bench, way: str, first: str = "") -> dict[str, Any]:
     return probe.make_spec(_request(way, bench.chosen.name), f"{first}{CUDA_PROBE} kernel")
 
 
 def _run_kernel(bench: Bench, way: str, trial: str, spec: dict[str, Any]) -> str:
     result = read_result(_run_by(bench, way, spec))
-    if len(result.devices) > 1 or not set(result.devices) <= set(bench.cuda_uuids):
+    reachable = [cuda_uuid(gpu.uuid) for gpu in _reachable(bench)]
+    if len(result.devices) > len(reachable) or not set(result.devices) <= {*bench.cuda_uuids, *reachable}:
         found = listed(result.devices)
         raise Failed(f"the container was granted {bench.chosen.uuid}, but CUDA finds [{found}]", REPORT_IT)
     bench.require_kernel(f"{way}.{trial}", result)
@@ -121,7 +129,7 @@ def _try_nodes(
     bench: Bench, way: str, device: str, gpus: list[Gpu], then: str
 ) -> subprocess.CompletedProcess[str]:
     """Has a container with `device` open the nodes of `gpus`, and fails unless the kernel refuses each."""
-    nodes = [bench.node.devices.nodes[gpu_path(gpu)] for gpu in gpus]
+    nodes = [bench.node.devices.nodes[bench.node.devices.paths_of(gpu)[0]] for gpu in gpus]
     script = f"for node in {probe.UNGRANTED_NODE}*; do (true < $node) 2>&1; done; {then}"
     spec = probe.make_spec(_request(way, device), script, [(node.major, node.minor) for node in nodes])
     process = _run_by(bench, way, spec)

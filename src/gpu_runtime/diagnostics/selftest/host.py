@@ -7,11 +7,12 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cdi.publish import load_whole_node
 from gpu_runtime.diagnostics import cuda_probe
 from gpu_runtime.diagnostics.cuda_result import read_result
 from gpu_runtime.diagnostics.doctor.finding import counted
-from gpu_runtime.diagnostics.selftest.bench import Bench, Failed
+from gpu_runtime.diagnostics.selftest.bench import Bench, CannotRun, Failed
 from gpu_runtime.linux import identity
 from gpu_runtime.linux.files import read_text
 from gpu_runtime.node.health.watch import Watch
@@ -46,12 +47,19 @@ def discover(bench: Bench) -> str:
     return "; ".join([found, *warnings])
 
 
+def _nvml(bench: Bench) -> list[str]:
+    try:
+        return client.nvml_libraries(bench.node.driver)
+    except Refusal as refusal:
+        raise CannotRun("the driver has no NVML, as in JetPack 5") from refusal
+
+
 def query_health(bench: Bench) -> str:
     """Runs one round of the health watch, which subscribes to each GPU's XIDs and makes it answer."""
     if failed := next((gpu for gpu in bench.node.gpus if gpu.fault), None):
         raise Failed(f"GPU {failed.index} has failed: {failed.fault}", _SEE_DOCTOR)
     gpus, timeout, notes = bench.node.gpus, bench.settings.nvml_timeout, []
-    with closing(Watch(client.nvml_libraries(bench.node.driver), gpus, timeout, timeout)) as watch:
+    with closing(Watch(_nvml(bench), gpus, timeout, timeout)) as watch:
         while not watch.subscribed:
             select.select([watch.fd], [], [], 1)
             for message in watch.news():
@@ -65,7 +73,7 @@ def query_health(bench: Bench) -> str:
 def query_topology(bench: Bench) -> str:
     """Asks how the GPUs are connected, as the device plugin does."""
     gpus = [gpu for gpu in bench.node.gpus if not gpu.fault]
-    libraries = client.nvml_libraries(bench.node.driver)
+    libraries = _nvml(bench)
     answers = client.ask("topology", libraries, gpus, bench.settings.nvml_timeout, len(gpus))
     if isinstance(answers, client.Failure):
         raise Failed(answers.text, _SEE_DOCTOR)

@@ -66,7 +66,7 @@ def _agrees(name: str, theirs: str, ours: str) -> bool:
     if theirs.startswith("[") or theirs == "N/A":
         return True
     if name == "pci.bus_id":
-        return theirs.lower().lstrip("0") == ours.lstrip("0")
+        return ":" not in ours or theirs.lower().lstrip("0") == ours.lstrip("0")
     if name == "memory.total" and theirs.isdigit():
         return abs(int(theirs) - int(ours)) <= 1  # in MiB, which it may round up
     return theirs == ours

@@ -10,7 +10,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux import files
 from gpu_runtime.node import procfs
 from gpu_runtime.node.model import Gpu, Node
-from gpu_runtime.node.nvml.client import ask_about_each, nvml_libraries
+from gpu_runtime.node.nvml.client import ask_about_each, nvml_if_any
 
 MACHINE_FILE = "/sys/class/dmi/id/product_name"
 
@@ -59,7 +59,7 @@ def read_features(
 ) -> Features:
     """Asks NVML and reads sysfs. A GPU that does not answer keeps its `earlier` features, so no label flickers."""
     working = [gpu for gpu in node.gpus if not gpu.fault]
-    answers = ask_about_each("features", nvml_libraries(node.driver), working, settings.nvml_timeout)
+    answers = ask_about_each("features", nvml_if_any(node.driver), working, settings.nvml_timeout)
     by_uuid = {}
     for gpu in node.gpus:
         device = procfs.pci_path(settings.host_root, gpu.bus_id)

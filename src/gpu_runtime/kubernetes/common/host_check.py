@@ -19,7 +19,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.install import launchers, record
 from gpu_runtime.linux import files
 from gpu_runtime.linux.confined import Root
-from gpu_runtime.node import procfs
+from gpu_runtime.node import platforms, procfs
 from gpu_runtime.node.driver.discover import discover_driver
 from gpu_runtime.node.driver.snapshot import read_snapshot
 from gpu_runtime.node.modules import no_driver
@@ -144,13 +144,16 @@ class HostCheck:
             self._parsed = (path, data, packaged), settings
         return self._parsed[1]
 
-    def _check_driver(self, host: Root, settings: Settings) -> str:
-        """Gives the loaded module's version. As a start does, it refuses unless the libraries are on disk or kept."""
+    def _check_driver(self, host: Root, settings: Settings) -> str | None:
+        """Gives the Linux module's version. As a start does, it refuses unless the libraries are on disk or kept."""
         seen = settings._replace(
             host_root=files.under(self.mount, host.real_path(settings.host_root)),
             driver_root=files.under(self.mount, host.real_path(settings.driver_root)),
         )
         version = procfs.driver_version(seen.host_root)
+        if (platform := platforms.choose_platform(seen)) is not platforms.USUAL:
+            platform.find_driver(seen)
+            return None
         if version is None:
             raise no_driver(seen, "")
         found_for, stamps = self._driver

@@ -56,7 +56,7 @@ from gpu_runtime.node.health.policy import read_policy
 from gpu_runtime.node.health_store import drain_of
 from gpu_runtime.node.mig.locks import ModeChanges, mode_changes
 from gpu_runtime.node.model import Accelerator, Gpu
-from gpu_runtime.node.nvml.client import nvml_libraries
+from gpu_runtime.node.nvml.client import nvml_if_any
 from gpu_runtime.service import process, roots
 from gpu_runtime.service.metrics import Samples, ServiceMetrics
 from gpu_runtime.service.status import serve_status
@@ -316,10 +316,8 @@ class Service(ServiceMetrics):
     def watch_health(self, state: NodeState | None, gpus: tuple[Gpu, ...] = ()) -> None:
         """Has the monitor watch these GPUs, and waits a little for that: an earlier XID would be missed."""
         self._offered = Targets()
-        if state:
-            self._offered = Targets(
-                tuple(nvml_libraries(state.node.driver)), gpus, state.settings.nvml_timeout
-            )
+        if state and (libraries := nvml_if_any(state.node.driver)):
+            self._offered = Targets(tuple(libraries), gpus, state.settings.nvml_timeout)
         self._watch_undrained()
 
     def _watch_undrained(self) -> None:

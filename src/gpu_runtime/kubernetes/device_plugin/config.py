@@ -157,7 +157,7 @@ OPTIONS = (
     Option("imex_required", "--imex-required", "IMEX_REQUIRED", "imex.required", boolean,
            "Offer no GPU while that channel is missing."),
     Option("", "--device-discovery-strategy", "DEVICE_DISCOVERY_STRATEGY", "flags.deviceDiscoveryStrategy",
-           one_of("auto", "nvml"), "auto or nvml, which are the same."),
+           one_of("auto", "nvml", "tegra"), "auto, nvml or tegra, which are the same."),
     Option("", "--fail-on-init-error", "FAIL_ON_INIT_ERROR", "flags.failOnInitError", boolean, _NO_EFFECT),
     Option("", "--cdi-feature-flags", "CDI_FEATURE_FLAGS", "", items, _NO_EFFECT, repeats=True),
     Option("", "--cdi-disable-hooks", "CDI_DISABLE_HOOKS", "", items, _NO_EFFECT, repeats=True),

@@ -56,7 +56,7 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
         "cudaComputeCapability": _version(gpu.compute_capability),
         "driverVersion": _version(node.driver.version),
         "cudaDriverVersion": _version(node.cuda_version),
-        f"{_STANDARD}pciBusID": string(gpu.bus_id),
+        **({f"{_STANDARD}pciBusID": string(gpu.bus_id)} if ":" in gpu.bus_id else {}),
     }
     if pcie_root:
         attributes[f"{_STANDARD}pcieRoot"] = string(pcie_root)
@@ -65,7 +65,7 @@ def describe(node: Node, gpu: Gpu, details: dict[str, Any], pcie_root: str) -> l
     if not gpu.mig_enabled:
         # A GPU that shares the system's memory, as GB10 does, has no figure. NVIDIA's driver leaves it out too.
         capacity = {"memory": gpu.memory} if gpu.memory else {}
-        return [_device(Accelerator(gpu), f"gpu-{gpu.minor}", attributes, capacity)]
+        return [_device(Accelerator(gpu), gpu_name(gpu), attributes, capacity)]
 
     devices = []
     sharers = Counter((mig.gpu_instance, mig.profile) for mig in gpu.mig_devices)
@@ -106,6 +106,11 @@ def tainted(entry: dict[str, Any], fault: Fault | None) -> dict[str, Any]:
     if fault.xid is not None:
         taint = {"key": f"{GPU_DRA.driver}/xid", "value": str(fault.xid)}
     return entry | {"taints": [taint | {"effect": "NoSchedule"}]}
+
+
+def gpu_name(gpu: Gpu) -> str:
+    """Names a whole GPU by its minor, or by its index on a platform that has no minors."""
+    return f"gpu-{gpu.minor if gpu.minor >= 0 or gpu.fault else gpu.index}"
 
 
 def _device(

@@ -30,7 +30,7 @@ from gpu_runtime.kubernetes.common.service import FAREWELL_SECONDS, Service
 from gpu_runtime.kubernetes.common.slice_layout import Offer, without_counters
 from gpu_runtime.kubernetes.common.slices import Publisher
 from gpu_runtime.kubernetes.dra.config import Config
-from gpu_runtime.kubernetes.dra.devices import device_class, tainted
+from gpu_runtime.kubernetes.dra.devices import device_class, gpu_name, tainted
 from gpu_runtime.kubernetes.dra.partition_store import PartitionStore
 from gpu_runtime.kubernetes.dra.partitioner import Hardware, Partitioner
 from gpu_runtime.kubernetes.dra.pool import Pool, PoolCache
@@ -156,7 +156,7 @@ class DraDriver(Service):
                 by_uuid[device.accelerator.uuid] = Listed(device.accelerator, device_class(device), name)
             else:
                 gpu = Accelerator(device.accelerator.gpu._replace(mig_devices=()))
-                by_uuid.setdefault(gpu.uuid, Listed(gpu, device_class(device), f"gpu-{gpu.gpu.minor}"))
+                by_uuid.setdefault(gpu.uuid, Listed(gpu, device_class(device), gpu_name(gpu.gpu)))
         return list(by_uuid.values())
 
     def why_nothing_offered(self) -> str:

@@ -17,7 +17,7 @@ from gpu_runtime.kubernetes.dra.partitioner import Partitioner, Survey, is_parti
 from gpu_runtime.node import procfs
 from gpu_runtime.node.mig.control import MigControl
 from gpu_runtime.node.model import Gpu, accelerators_of
-from gpu_runtime.node.nvml.client import ask_about_each, nvml_libraries
+from gpu_runtime.node.nvml.client import ask_about_each, nvml_if_any
 from gpu_runtime.service.watcher import NodeState
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 60
@@ -139,7 +139,7 @@ class PoolCache:
                 or any(mig.uuid not in found[gpu.uuid]["migs"] for mig in gpu.mig_devices)
             )
         ]
-        libraries = nvml_libraries(state.node.driver)
+        libraries = nvml_if_any(state.node.driver)
         try:
             found |= ask_about_each("details", libraries, unknown, state.settings.nvml_timeout)
         except Refusal as bug:

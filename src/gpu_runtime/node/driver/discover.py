@@ -4,29 +4,19 @@ from __future__ import annotations
 
 import os
 
-from gpu_runtime.base.errors import Refusal, reason
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.elf import read_elf_in
 from gpu_runtime.linux.files import read_text, under
 from gpu_runtime.node.driver import contents
 from gpu_runtime.node.driver.libraries import find_libraries
 from gpu_runtime.node.driver.manifests import named_library, vulkan_manifests
-from gpu_runtime.node.driver.search import Search
+from gpu_runtime.node.driver.search import Search, open_driver_root
 from gpu_runtime.node.model import Driver, DriverFile, Library
 
 
 def discover_driver(settings: Settings, version: str) -> tuple[Driver, dict[str, object]]:
     """Gives the driver, and the stamps of the paths that the result depends on."""
-    try:
-        root = Root(settings.driver_root)
-    except OSError as error:
-        raise Refusal(
-            f"cannot open driver-root {reason(error)}",
-            cure="Correct it, or start the driver's container.",
-            code="node.no-driver-root",
-        ) from error
-    with root:
+    with open_driver_root(settings) as root:
         search = Search(root)
         libraries = find_libraries(search, version, settings.library_dirs, settings.driver_ldcache)
         core = next(

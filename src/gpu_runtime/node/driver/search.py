@@ -6,7 +6,8 @@ import errno
 import os
 import stat
 
-from gpu_runtime.base.errors import Refusal, listed
+from gpu_runtime.base.errors import Refusal, listed, reason
+from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux import files, identity
 from gpu_runtime.linux.confined import Root
 from gpu_runtime.linux.syscalls import fd_path
@@ -90,6 +91,17 @@ class Search:
     def first_file(self, directories: list[str], name: str) -> str | None:
         found = (self.file(os.path.join(directory, name)) for directory in directories)
         return next(filter(None, found), None)
+
+
+def open_driver_root(settings: Settings) -> Root:
+    try:
+        return Root(settings.driver_root)
+    except OSError as error:
+        raise Refusal(
+            f"cannot open driver-root {reason(error)}",
+            cure="Correct it, or start the driver's container.",
+            code="node.no-driver-root",
+        ) from error
 
 
 def foreign_owner(passed_over: tuple[str, ...]) -> Refusal:

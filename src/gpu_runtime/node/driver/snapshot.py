@@ -21,7 +21,7 @@ from gpu_runtime.config.settings import Settings
 from gpu_runtime.config.validation import Validator, all_of, check, integer, list_of, rule, table, text
 from gpu_runtime.linux import cache, files
 from gpu_runtime.linux.mounts import MountInfo, read_mounts
-from gpu_runtime.node import procfs
+from gpu_runtime.node import platforms, procfs
 from gpu_runtime.node.driver.contents import stem
 from gpu_runtime.node.driver.discover import discover_driver
 from gpu_runtime.node.model import Driver, DriverFile, Library
@@ -141,7 +141,11 @@ def keep_driver(settings: Settings) -> str | None:
     if version and not settings.keep_driver:
         # The loaded driver's may be the only copy left, and the setting may be off only for a moment.
         _free_others(settings, version)
-    if not settings.keep_driver or version is None:
+    if (
+        not settings.keep_driver
+        or version is None
+        or platforms.choose_platform(settings) is not platforms.USUAL
+    ):
         return None
     directory = _directory(settings, version)
     try:

@@ -31,8 +31,9 @@ def handle_of(gpu: int | str, question: Question) -> Any:
     if isinstance(gpu, int):
         return pynvml.nvmlDeviceGetHandleByIndex(gpu)
     try:
-        handle = pynvml.nvmlDeviceGetHandleByPciBusId(nvml_bus_id(question["bus_ids"][gpu]))
-        if pynvml.nvmlDeviceGetUUID(handle) == gpu:
+        bus_id = question["bus_ids"][gpu]  # An integrated GPU may have no PCI address.
+        handle = pynvml.nvmlDeviceGetHandleByPciBusId(nvml_bus_id(bus_id)) if ":" in bus_id else None
+        if handle and pynvml.nvmlDeviceGetUUID(handle) == gpu:
             return handle
     except pynvml.NVMLError as error:
         if error.value != pynvml.NVML_ERROR_NOT_FOUND:

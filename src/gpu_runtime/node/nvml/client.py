@@ -54,14 +54,20 @@ class ChildTraceback(Exception):
 
 def nvml_libraries(driver: Driver) -> list[str]:
     """Gives NVML's path, and then libcuda's. NVML loads that for the CUDA version, and might not find it."""
-    sources = {stem(library.name): library.source for library in driver.libraries if library.bits == 64}
-    if "libnvidia-ml" not in sources:
+    if not (libraries := nvml_if_any(driver)):
         raise Refusal(
             f"the driver has no libnvidia-ml.so.{driver.version}",
             cure="Install the package that holds it.",
             code="node.nvml-missing",
         )
-    return [sources[name] for name in ("libnvidia-ml", "libcuda") if name in sources]
+    return libraries
+
+
+def nvml_if_any(driver: Driver) -> list[str]:
+    """Gives `nvml_libraries`, or none for a driver without NVML, such as JetPack 5's."""
+    sources = {stem(library.name): library.source for library in driver.libraries if library.bits == 64}
+    names = ("libnvidia-ml", "libcuda") if "libnvidia-ml" in sources else ()
+    return [sources[name] for name in names if name in sources]
 
 
 def time_to_start(timeout: float, gpu_count: int) -> float:
@@ -193,7 +199,7 @@ def ask_about_each(
     query: str, libraries: Sequence[str], gpus: Sequence[Gpu], timeout: float
 ) -> dict[str, Any]:
     """Gives a query's answers by UUID, without the GPUs that give none. Only a fault of our own is raised."""
-    answers = ask(query, libraries, gpus, timeout, len(gpus))
-    if isinstance(answers, Failure):
+    answers = ask(query, libraries, gpus, timeout, len(gpus)) if libraries else None
+    if answers is None or isinstance(answers, Failure):
         return {}
     return {uuid: answer for uuid, answer in answers.by_gpu.items() if not isinstance(answer, Failure)}

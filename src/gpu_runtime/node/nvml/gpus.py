@@ -110,7 +110,7 @@ def _ask(settings: Settings, driver: Driver, gpus: Sequence[Gpu] | None) -> Answ
     bus_ids = procfs.bus_ids(settings.host_root)
     answers = client.ask("describe", client.nvml_libraries(driver), gpus, settings.nvml_timeout, len(bus_ids))
     if isinstance(answers, Failure):
-        raise _refusal(driver, answers)
+        raise refusal_of(driver, answers)
     by_gpu = {
         gpu: answer
         if isinstance(answer, Failure)
@@ -120,7 +120,7 @@ def _ask(settings: Settings, driver: Driver, gpus: Sequence[Gpu] | None) -> Answ
     return answers._replace(by_gpu=by_gpu)
 
 
-def _refusal(driver: Driver, failure: Failure) -> Refusal:
+def refusal_of(driver: Driver, failure: Failure) -> Refusal:
     if failure.kind == client.KILLED:
         cure = "Try again. If nobody killed it, look for the OOM killer in `dmesg`."
         return Refusal(failure.text, cure=cure, code="node.nvml-killed")

@@ -108,21 +108,35 @@ def _mig_mode(handle: Any) -> int | None:
 def _describe(handle: Any, _: Question) -> dict[str, Any]:
     """Gives the fields of a `Gpu`."""
     mig_mode = _mig_mode(handle)
-    brand = optional(lambda: pynvml.nvmlDeviceGetBrand(handle), 0)
-    capability = optional(lambda: pynvml.nvmlDeviceGetCudaComputeCapability(handle), (0, 0))
     migs = mig_handles(handle) if mig_mode else {}
-    return {
+    return _describe_model(handle) | {
         "minor": pynvml.nvmlDeviceGetMinorNumber(handle),
-        "uuid": pynvml.nvmlDeviceGetUUID(handle),
         "bus_id": _bus_id(pynvml.nvmlDeviceGetPciInfo(handle)),
-        "name": pynvml.nvmlDeviceGetName(handle),
-        "brand": _BRAND_BY_NUMBER.get(brand, "unknown"),
-        "compute_capability": "{}.{}".format(*capability),
-        "memory": _memory(handle),
         "mig_capable": mig_mode is not None,
         "mig_enabled": bool(mig_mode),
         "verdict": optional(lambda: read_verdict(handle), None),
         "mig_devices": [_describe_mig(index, handle, mig) for index, mig in migs.items()],
+    }
+
+
+def _describe_any(handle: Any, _: Question) -> dict[str, Any]:
+    """Gives the fields of a `Gpu` but MIG's, and the driver's version. WSL2 has no minors, and Orin no PCI address."""
+    return _describe_model(handle) | {
+        "minor": optional(lambda: pynvml.nvmlDeviceGetMinorNumber(handle), -1),
+        "bus_id": optional(lambda: _bus_id(pynvml.nvmlDeviceGetPciInfo(handle)), ""),
+        "driver_version": optional(pynvml.nvmlSystemGetDriverVersion, ""),
+    }
+
+
+def _describe_model(handle: Any) -> dict[str, Any]:
+    brand = optional(lambda: pynvml.nvmlDeviceGetBrand(handle), 0)
+    capability = optional(lambda: pynvml.nvmlDeviceGetCudaComputeCapability(handle), (0, 0))
+    return {
+        "uuid": pynvml.nvmlDeviceGetUUID(handle),
+        "name": pynvml.nvmlDeviceGetName(handle),
+        "brand": _BRAND_BY_NUMBER.get(brand, "unknown"),
+        "compute_capability": "{}.{}".format(*capability),
+        "memory": _memory(handle),
     }
 
 
@@ -355,6 +369,7 @@ def _probe(handle: Any) -> list[str] | None:
 
 QUERIES: dict[str, Callable[[Question, Send], None]] = {
     "describe": partial(_for_each_gpu, partial(despite_changes, _describe)),
+    "describe-any": partial(_for_each_gpu, _describe_any),
     "details": partial(_for_each_gpu, _details),
     "fabric": partial(_for_each_gpu, _fabric),
     "features": partial(_for_each_gpu, _features),

@@ -26,7 +26,7 @@ def ask_usage(driver: Driver, gpus: Sequence[Gpu], timeout: float) -> dict[str, 
     So are failed and drained GPUs, which are not asked: the first may hang, and the others may be being reset.
     """
     asked = [gpu for gpu in gpus if gpu.uuid and not gpu.outage]
-    answers = client.ask_about_each("usage", client.nvml_libraries(driver), asked, timeout)
+    answers = client.ask_about_each("usage", client.nvml_if_any(driver), asked, timeout)
     return {uuid: _parse(fields) for answer in answers.values() for uuid, fields in answer.items()}
 
 

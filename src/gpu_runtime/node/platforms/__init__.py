@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import os
 
-from gpu_runtime.base.errors import Refusal
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.files import read_text, under
 from gpu_runtime.node import procfs
-from gpu_runtime.node.model import Node, Platform
+from gpu_runtime.node.model import Platform
 from gpu_runtime.node.platforms import nvidia_linux
 from gpu_runtime.request.model import AMD, NVIDIA, Vendor
 
@@ -26,30 +25,24 @@ def choose_platform(settings: Settings, vendor: Vendor = NVIDIA) -> Platform:
 
         return amd.PLATFORM
     # Tegra comes first, since it has a module called nvidia too.
-    if _has_tegra_files(settings) and not procfs.pci_gpus(settings.host_root):
-        return _unsupported("Tegra (Jetson)")
+    if _has_tegra_files(settings):
+        from gpu_runtime.node.platforms import tegra
+
+        if tegra.is_present(settings):
+            return tegra.PLATFORM
     if _has_wsl2_files(settings) and not procfs.driver_version(settings.host_root):
-        return _unsupported("WSL2")
+        from gpu_runtime.node.platforms import wsl2
+
+        return wsl2.PLATFORM
     return USUAL
 
 
 def _has_tegra_files(settings: Settings) -> bool:
     family = read_text(under(settings.host_root, "/sys/devices/soc0/family")) or ""
     release = under(settings.driver_root, "/etc/nv_tegra_release")
-    return family.lower().startswith("tegra") or os.path.exists(release)
+    return family.lower().startswith("tegra") or os.path.lexists(release)
 
 
 def _has_wsl2_files(settings: Settings) -> bool:
     library = under(settings.driver_root, "/usr/lib/wsl/lib/libdxcore.so")
     return os.path.exists(under(settings.dev_root, "/dev/dxg")) or os.path.exists(library)
-
-
-def _unsupported(name: str) -> Platform:
-    def refuse(*_: object) -> Node:
-        raise Refusal(
-            f"this host is {name}, which is not supported yet",
-            cure="Use NVIDIA's container toolkit here.",
-            code="node.unsupported-platform",
-        )
-
-    return Platform(name, refuse, lambda _: None)

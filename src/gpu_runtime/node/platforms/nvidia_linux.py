@@ -52,10 +52,7 @@ def build_node(settings: Settings, scope: Scope, warnings: list[str], change_hos
             cure="Look for NVRM lines in `dmesg`.",
             code="node.no-gpu",
         )
-    majors = procfs.majors(settings.host_root)
-    for module in scope.modules:
-        if module not in majors and module.replace("-", "_") not in procfs.loaded_modules(settings.host_root):
-            _load_further_module(settings, module, warnings, change_host)
+    load_further_modules(settings, scope, warnings, change_host)
     devices = read_devices(
         settings, report.gpus, drm=scope.drm, features=scope.features, imex_channels=scope.imex_channels
     )
@@ -73,6 +70,13 @@ def _load_driver_module(settings: Settings, change_host: bool) -> str:
     if version is None:
         raise no_driver(settings, problem)
     return version
+
+
+def load_further_modules(settings: Settings, scope: Scope, warnings: list[str], change_host: bool) -> None:
+    majors = procfs.majors(settings.host_root)
+    for module in scope.modules:
+        if module not in majors and module.replace("-", "_") not in procfs.loaded_modules(settings.host_root):
+            _load_further_module(settings, module, warnings, change_host)
 
 
 def _load_further_module(settings: Settings, module: str, warnings: list[str], change_host: bool) -> None:

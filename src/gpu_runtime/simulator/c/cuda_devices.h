@@ -77,7 +77,8 @@ EXPORT int cuDeviceGetUuid(unsigned char *bytes, int device)
     if (device < 0 || device >= device_count)
         return CUDA_ERROR_INVALID_DEVICE;
     unsigned digits = 0;
-    for (const char *c = device_uuids[device] + length("GPU-"); *c && digits < 32; c++)
+    const char *uuid = device_uuids[device]; /* Orin's has no prefix. */
+    for (const char *c = starts_with(uuid, "GPU-") ? uuid + length("GPU-") : uuid; *c && digits < 32; c++)
         if (*c != '-') {
             unsigned value = *c <= '9' ? *c - '0' : *c - 'a' + 10;
             bytes[digits / 2] = digits % 2 ? bytes[digits / 2] | value : value << 4;

@@ -120,7 +120,10 @@ struct text {
 static struct text ask(getter *get, handle device)
 {
     struct text text;
-    check(get(device, text.value), "Unable to query the device");
+    status result = get(device, text.value);
+    if (result == NOT_SUPPORTED)
+        return (struct text){"[N/A]"};
+    check(result, "Unable to query the device");
     return text;
 }
 
