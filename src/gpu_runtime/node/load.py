@@ -52,6 +52,7 @@ def scope_of(request: Request) -> Scope:
         modules=tuple(name for name, wanted in modules.items() if wanted),
         features=request.features,
         imex_channels=request.imex_channels,
+        every_csv_file=request.every_csv_file,
     )
 
 

@@ -75,6 +75,8 @@ class Request(NamedTuple):
     """A driver's file is left out if its path contains one of these, as for --no-persistenced."""
     match: str = ""
     """GPU_RUNTIME_MATCH, which limits what `any` may choose."""
+    every_csv_file: bool = False
+    """Whether it asks for all that a Jetson's CSV files list, and not only for the driver's."""
     vendor: Vendor = NVIDIA
 
     @property

@@ -49,6 +49,7 @@ def _read_nvidias(
         features=read_features(given, ids, settings, warnings),
         imex_channels=read_imex_channels(given, settings, warnings),
         match=given.env.get(MATCH, ""),
+        every_csv_file=given.env.get("NVIDIA_REQUIRE_JETPACK") == "csv-mounts=all",
     )
     return Requested(request, cdi_names)
 

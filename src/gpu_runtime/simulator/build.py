@@ -7,7 +7,17 @@ from pathlib import Path
 
 import yaml
 
-from gpu_runtime.simulator import amd, device_nodes, files, kernel_log, modules, nvml_state, sysfs, versions
+from gpu_runtime.simulator import (
+    amd,
+    device_nodes,
+    files,
+    kernel_log,
+    modules,
+    nvml_state,
+    platforms,
+    sysfs,
+    versions,
+)
 from gpu_runtime.simulator.compiler import MACHINE
 from gpu_runtime.simulator.errors import SimulatorError, check_choice
 from gpu_runtime.simulator.layouts import LAYOUTS
@@ -44,7 +54,7 @@ def build_node(
         gpus = make_gpus(profile, gpu_count)
         state = State(root, profile, layout, compat32, driver_version, gpus, modules.choose_majors())
         # Compiled before anything is touched, so that a missing compiler does not cost an earlier node.
-        package, modprobe = Package(state, driver_version), modules.compile_modprobe()
+        package, modprobe = platforms.package_for(state, driver_version), modules.compile_modprobe()
         created = [path for path in (root, *root.parents) if not path.exists()]
         try:
             _clear(root)

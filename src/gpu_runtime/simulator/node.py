@@ -16,13 +16,13 @@ from gpu_runtime.simulator import (
     mig,
     modules,
     nvml_state,
+    platforms,
     procfs,
     sysfs,
     versions,
 )
 from gpu_runtime.simulator.errors import SimulatorError, check_choice
 from gpu_runtime.simulator.nvml_state import load_state
-from gpu_runtime.simulator.package import Package
 from gpu_runtime.simulator.profiles import PROFILES
 from gpu_runtime.simulator.state import PRIVATE_DIR, Fabric, Fault, Gpu, OptionalQuery, State
 
@@ -231,7 +231,7 @@ class SimulatedNode:
         """Changes the files on disk, and leaves the loaded module alone."""
         versions.check_driver_version(version)
         with self._changing() as state:
-            Package(state, version).install(keep_old=keep_old)
+            platforms.package_for(state, version).install(keep_old=keep_old)
 
     def load_driver(self, version: str | None, *, new_majors: bool = False) -> None:
         """Unloads every module and removes the nodes; then, given a version, loads and creates them all.
@@ -254,6 +254,7 @@ class SimulatedNode:
                 procfs.add_driver(state)
                 sysfs.add_driver(state)
                 device_nodes.create_nodes(state, device_nodes.all_nodes(state))
+            platforms.show_platform(state)
 
     def unload_module(self, module: str, *, uninstall: bool = False) -> None:
         """Leaves the module unloaded and without nodes, as after boot. With `uninstall`, modprobe fails."""

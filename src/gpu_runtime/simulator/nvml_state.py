@@ -34,7 +34,7 @@ _FABRIC_STATES = {
 }
 _BRANDS = {"GeForce": 5, "NvidiaVCS": 9, "Nvidia": 14}
 _LICENCES = {None: 0, False: 1, True: 2}
-_ARCHITECTURES = {"Ampere": 7, "Hopper": 9}
+_ARCHITECTURES = {"Ampere": 7, "Hopper": 9, "Blackwell": 10}
 
 
 def publish(state: State) -> None:

@@ -51,6 +51,7 @@ class Profile(NamedTuple):
     slots: tuple[Slot, ...]
     nvlinks: dict[tuple[int, int], int]  # How many links join each pair of slots.
     amd: tuple[AmdCard, ...] = ()
+    platform: str = ""  # wsl2, or a JetPack such as jetpack6. Empty for the Linux driver.
 
     def model_at(self, index: int) -> Model:
         """Gives the model of the GPU with this index. Beyond the last slot, the slots repeat."""
@@ -70,6 +71,8 @@ _A100_40GB = Model(
 )
 _MI210 = AmdCard("AMD Instinct MI210", 0x740F, 90010, 65520, 0x63)
 _MI300X = AmdCard("AMD Instinct MI300X", 0x74A1, 90402, 196592, 0x05, "SPX")
+_ORIN = Model("Orin (nvgpu)", "Nvidia", "Ampere", (8, 7), 0, 0, 0)
+_THOR = Model("NVIDIA Thor", "Nvidia", "Blackwell", (11, 0), 0, 0x2B00, 0x030000)
 
 PROFILES = {
     "rtx3050": Profile(
@@ -130,6 +133,24 @@ PROFILES = {
         {},
         amd=(_MI210, _MI210._replace(bus=0x83)),
     ),
+    "wsl2": Profile(
+        "WSL2, with one A100", _A100._replace(mig_profiles={}), (Slot(0x01, -1),), {}, platform="wsl2"
+    ),
+    "orin": Profile("A Jetson Orin with JetPack 6", _ORIN, (Slot(0x01, -1),), {}, platform="jetpack6"),
+    "orin-jetpack5": Profile(
+        "A Jetson Orin with JetPack 5, which has no NVML",
+        _ORIN._replace(name="Orin"),
+        (Slot(0x01, -1),),
+        {},
+        platform="jetpack5",
+    ),
+    "thor-dgpu": Profile(
+        "A Jetson Thor with JetPack 7, and a GeForce RTX 3050 beside it",
+        _THOR,
+        (Slot(0x01, -1), Slot(0x21, -1, model=_RTX_3050)),
+        {},
+        platform="jetpack7",
+    ),
     "mixed": Profile(
         "An A100 between two GeForce RTX 3050s",
         _A100,
@@ -143,16 +164,17 @@ def make_gpus(profile_name: str, count: int | None) -> list[Gpu]:
     """Makes the profile's GPUs in index order. A count other than the profile's cuts or repeats its slots."""
     profile = PROFILES[profile_name]
     count = (count or len(profile.slots)) if profile.slots else 0
+    prefix = "" if "Orin" in profile.model.name else "GPU-"
     gpus = []
     for index in range(count):
         slot = profile.slots[index % len(profile.slots)]
         bus = slot.bus if count <= len(profile.slots) else 1 + 3 * index
         gpu = Gpu(
             index=index,
-            uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{profile_name}/{index}')}",
+            uuid=f"{prefix}{uuid.uuid5(uuid.NAMESPACE_OID, f'{profile_name}/{index}')}",
             bus_id=f"{bus >> 8:04x}:{bus & 0xFF:02x}:00.0",
             # Rotated, so that code which takes an index for a minor picks the wrong GPU.
-            minor=(index + count // 2) % count,
+            minor=index if profile.platform else (index + count // 2) % count,
             name=profile.model_at(index).name,
             brand=profile.model_at(index).brand,
             numa_node=slot.numa_node,
