@@ -73,13 +73,7 @@ def store(directory: str, name: str, key: object, value: object) -> None:
         return
     try:
         files.replace_file(name, _HEADER + _checksum(body) + body, dir_fd=fd)
-        for other in os.listdir(fd):
-            # Left by a writer that was killed.
-            if (
-                other.startswith(files.TEMPORARY_PREFIX)
-                and os.stat(other, dir_fd=fd).st_mtime < time.time() - 60
-            ):
-                files.discard(other, fd)
+        files.discard_abandoned(".", fd)
     except OSError:
         pass
     finally:

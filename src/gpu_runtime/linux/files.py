@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import time
 
 
 def read_regular(fd: int, limit: int) -> bytes:
@@ -96,6 +97,7 @@ def write_record(fd: int, record: bytes) -> bool:
 
 
 TEMPORARY_PREFIX = ".gpu-runtime-tmp-"
+_ABANDONED_AFTER_SECONDS = 60
 
 
 def temporary_name() -> str:
@@ -109,6 +111,24 @@ def discard(path: str, dir_fd: int | None = None) -> None:
         os.unlink(path, dir_fd=dir_fd)
     except OSError:
         pass
+
+
+def discard_abandoned(directory: str, dir_fd: int | None = None) -> None:
+    """Removes the temporary files of writers that were killed. A recent one may be a living writer's, and stays."""
+    try:
+        fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY, dir_fd=dir_fd)
+    except OSError:
+        return
+    try:
+        for name in os.listdir(fd):
+            if name.startswith(TEMPORARY_PREFIX):
+                changed = os.lstat(name, dir_fd=fd).st_mtime
+                if changed < time.time() - _ABANDONED_AFTER_SECONDS:
+                    discard(name, fd)
+    except OSError:
+        pass
+    finally:
+        os.close(fd)
 
 
 def replace_file(

@@ -63,6 +63,7 @@ class SpecKeeper:
         settings, program = state.settings, publish.hook_program(self._hook_path)
         hook = publish.hook_command(program, settings, settings, publish.config_to_name(state.config_path))
         spec = generate.make_spec(node, settings, generate.general_devices(node), hook, version=self._version)
+        files.discard_abandoned(os.path.dirname(self._path))
         if conflicts := publish.conflicting_specs(self._path, spec):
             self._warning = (
                 f"{conflicts[0]} defines the same devices, and engines would accept neither spec, so ours is "

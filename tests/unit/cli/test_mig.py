@@ -88,7 +88,9 @@ def test_a_refusal_comes_before_any_gpu_is_changed(ctl, build, devices, words):
 def test_gpus_without_mig_are_skipped_unless_they_are_named(ctl, build):
     node = build("mixed")
     assert "RTX 3050 has none" in ctl.refusal("mig", "apply", *layout(ctl, gpu0={}))
-    assert "selects none" in ctl.refusal("mig", "apply", *layout(ctl, gpu7={}))
+    assert "selects none" in ctl.run("mig", "apply", *layout(ctl, gpu7={})).stderr
+    partly = ctl.run("mig", "assert", *layout(ctl, gpu1=None, gpu7={}))
+    assert partly.returncode == 0 and "GPUs that this node lacks: 7" in partly.stderr
     ctl.output("mig", "apply", "-c", "all-3g.40gb", "--mode-only")
     assert list(map(profiles, node.gpus)) == [None, [], None]
 

@@ -12,7 +12,7 @@ import typer
 import yaml
 
 from gpu_runtime.base import limits
-from gpu_runtime.base.errors import Refusal, quoted, reason
+from gpu_runtime.base.errors import Refusal, listed, quoted, reason
 from gpu_runtime.cli.ctl.output import JsonFlag, print_json, print_warnings
 from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.config.settings import Settings
@@ -86,6 +86,7 @@ def apply(
 
     layout, settings = _read_layout(file, name), load_settings(find_config())
     node = _look(settings)
+    _warn_of_absent_gpus(layout, node)
     control, changes = MigControl(settings, node.driver), list[Change]()
 
     def holders() -> Holders:
@@ -138,6 +139,7 @@ def assert_layout(
         return
     settings = load_settings(find_config())
     node = _look(settings)
+    _warn_of_absent_gpus(layout, node)
     targets = find_targets(MigControl(settings, node.driver), node.gpus, layout)
     if differences := [text for target in targets if (text := target.difference(mode_only=mode_only))]:
         raise Refusal(
@@ -182,6 +184,14 @@ def export(
 
 def _look(settings: Settings) -> Node:
     return load_node(settings, Scope(mig=True, health=False), [], fresh=True)
+
+
+def _warn_of_absent_gpus(layout: layouts.Layout, node: Node) -> None:
+    """One file may serve nodes of several sizes, so this is no error. But it may be a typo, or a GPU that has gone."""
+    named = {index for entry in layout.entries for index in entry.indices or ()}
+    present = {gpu.index for gpu in node.gpus}
+    if absent := listed(map(str, sorted(named - present))):
+        print_warnings([f"the layout {quoted(layout.name)} lists GPUs that this node lacks: {absent}."])
 
 
 def _read_layout(file: str, name: str) -> layouts.Layout:

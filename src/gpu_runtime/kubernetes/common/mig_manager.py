@@ -5,9 +5,11 @@ The two labels are those of NVIDIA's MIG manager. Unlike that, this stops no pod
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import structlog
@@ -22,9 +24,10 @@ from gpu_runtime.kubernetes.common.names import GPU_DRA
 from gpu_runtime.kubernetes.common.options import ServiceConfig
 from gpu_runtime.linux import files
 from gpu_runtime.node.health_store import boot_id
-from gpu_runtime.node.mig import layouts
+from gpu_runtime.node.mig import layouts, locks
 from gpu_runtime.node.mig.apply import Change, Holders, apply_layout
 from gpu_runtime.node.mig.control import IN_USE, MigControl
+from gpu_runtime.node.mig.control import in_use as refuse_in_use
 from gpu_runtime.node.model import accelerators_of
 from gpu_runtime.service.watcher import NodeState, NodeWatcher
 
@@ -34,6 +37,8 @@ if TYPE_CHECKING:
 CONFIG_LABEL, STATE_LABEL = "nvidia.com/mig.config", "nvidia.com/mig.config.state"
 _GROUP = "mig"
 _POLL_SECONDS, _LOOK_SECONDS = 0.5, 60
+# For the services to notice a withdrawal, and for an allocation that had begun to reach the kubelet's checkpoint.
+_WITHDRAWAL_SECONDS = 2
 _FIRST_RETRY_SECONDS, _LONGEST_PENDING_SECONDS, _LONGEST_FAILED_SECONDS = 1, 30, 300
 
 
@@ -102,19 +107,42 @@ class MigManager:
                 structlog.get_logger().info("mig layout", gpu=changed[-1], layout=str(change.target.wanted))
 
         control, mode_only = MigControl(state.settings, state.node.driver), self._config.makes_mig_devices
-        try:
-            apply_layout(
-                control, state.node.gpus, layout, lambda: self._pods(state), note, mode_only=mode_only
-            )
-        finally:
+        with contextlib.ExitStack() as withdrawals:
+            try:
+                apply_layout(
+                    control,
+                    state.node.gpus,
+                    layout,
+                    lambda: self._pods(state),
+                    note,
+                    mode_only=mode_only,
+                    on_planned=lambda changes: self._withdraw(state, changes, withdrawals),
+                )
+            finally:
+                if changed:
+                    self._watcher.refresh()
             if changed:
-                self._watcher.refresh()
+                # So that what has gone is not offered again, and `success` does not come long before the new resources.
+                self._look()
         if changed:
-            self._look()  # so that `success` does not come long before the new resources
             message = (
                 f"the MIG layout {quoted(name)} is applied. GPUs changed: {', '.join(map(str, changed))}."
             )
             self._events.record("MigLayoutApplied", message, warning=False)
+
+    def _withdraw(self, state: NodeState, changes: Sequence[Change], until: contextlib.ExitStack) -> None:
+        """Keeps new pods off the devices that are to go, and refuses if one has come since the plan was made."""
+        losing = [change for change in changes if change.losses()]
+        if not losing:
+            return
+        for change in losing:
+            until.enter_context(locks.withdrawing(state.settings, change.target.gpu, change.losses()))
+        time.sleep(_WITHDRAWAL_SECONDS)
+        holders = self._pods(state)
+        for change in losing:
+            for uuid, step in change.losses().items():
+                if names := holders.get(uuid.lower()):
+                    raise refuse_in_use(change.target.gpu, step, names)
 
     def _look(self) -> NodeState:
         observation = self._watcher.confirm(_LOOK_SECONDS) or self._watcher.observation

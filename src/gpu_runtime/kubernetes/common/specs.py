@@ -9,7 +9,7 @@ from gpu_runtime.base.errors import Refusal
 from gpu_runtime.cdi import generate, publish
 from gpu_runtime.config.load import find_config, load_settings
 from gpu_runtime.config.settings import Settings
-from gpu_runtime.linux.files import under
+from gpu_runtime.linux.files import discard_abandoned, under
 from gpu_runtime.node import health_store
 from gpu_runtime.node.model import Accelerator
 from gpu_runtime.plan.edits import Edits, MountEdit
@@ -53,6 +53,7 @@ def watcher_edits(state: NodeState) -> Edits:
 
 
 def write_spec(path: str, spec: generate.Document) -> None:
+    discard_abandoned(os.path.dirname(path))
     publish.write_spec(path, spec, "Make the last of cdi-spec-dirs writable for this service.")
 
 

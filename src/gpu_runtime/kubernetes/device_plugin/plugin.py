@@ -33,6 +33,7 @@ from gpu_runtime.kubernetes.device_plugin.prefer import Chooser
 from gpu_runtime.kubernetes.device_plugin.resources import DevicesById, make_resources
 from gpu_runtime.kubernetes.device_plugin.servicer import Offer, Servicer
 from gpu_runtime.node.health.faults import Fault
+from gpu_runtime.node.mig import locks
 from gpu_runtime.node.model import Accelerator, Gpu
 from gpu_runtime.service.metrics import Samples
 from gpu_runtime.service.watcher import NodeState, Observation
@@ -201,9 +202,12 @@ class DevicePlugin(Service):
             name: self._endpoints.get(name) or Endpoint(Servicer(name, offer), self._config)
             for name, offer in self._offers.items()
         }
+        withdrawn = locks.withdrawn(self._faults_settings)
         for name, offer in self._offers.items():
             unhealthy = frozenset(
-                accelerator.uuid for accelerator in offer.chooser.accelerators if self.fault_of(accelerator)
+                accelerator.uuid
+                for accelerator in offer.chooser.accelerators
+                if accelerator.uuid in withdrawn or self.fault_of(accelerator)
             )
             self._endpoints[name].servicer.update(offer, unhealthy)
         for endpoint in self._endpoints.values():

@@ -38,6 +38,7 @@ from gpu_runtime.kubernetes.dra.pool import Pool, PoolCache
 from gpu_runtime.linux import files
 from gpu_runtime.node.health.faults import FaultStore
 from gpu_runtime.node.health_store import boot_id
+from gpu_runtime.node.mig import locks
 from gpu_runtime.node.mig.control import MigControl
 from gpu_runtime.node.model import Accelerator, Node, accelerators_of
 from gpu_runtime.plan.devices import node_paths
@@ -104,7 +105,7 @@ class Preparer:
             its_results = tuple(result for result in results if result.device in unmade)
             draft = PreparedClaim(claim, self._boot, "", its_results, _uuids(unmade), {})
             with self._lock:
-                self._check_available(draft, unmade, in_use)
+                self._check_available(draft, pool, unmade, in_use)
         control = MigControl(pool.state.settings, pool.state.node.driver)
         for gpu in pool.gpus:
             on_it = (device for device in devices.values() if device.accelerator.gpu.uuid == gpu.uuid)
@@ -135,7 +136,7 @@ class Preparer:
             orders_of(record)  # refuses a mistake before anything has changed
             earlier = self.store.read(claim.uid)
             if not (earlier and earlier.boot_id == self._boot and earlier.uuids == record.uuids):
-                self._check_available(record, accelerators, in_use)
+                self._check_available(record, pool, accelerators, in_use)
             self._commit(record, earlier, pool, accelerators)
         try:
             self.sharing.wait_until_applied(record, deadline)
@@ -169,6 +170,9 @@ class Preparer:
 
         A container that restarts gets its claim's spec with no new prepare, perhaps after the driver has changed.
         """
+        files.discard_abandoned(
+            self._spec_dir
+        )  # not in `recover`, when a killed driver's file is still recent
         problems = []
         with self._lock:
             # A claim may just have been prepared with a MIG device that is newer than this pool. The next will do.
@@ -263,9 +267,12 @@ class Preparer:
         self._spec_dir = specs.spec_dir(pool.state.settings)
         return os.path.join(self._spec_dir, GPU_DRA.spec_file(claim.uid))
 
-    def _check_available(self, record: PreparedClaim, accelerators: ByName, in_use: InUse) -> None:
+    def _check_available(
+        self, record: PreparedClaim, pool: Pool, accelerators: ByName, in_use: InUse
+    ) -> None:
         """Refuses a device that is busy or unhealthy, except for admin access, which is for looking at those."""
         self._faults.refresh()
+        withdrawn = locks.withdrawn(pool.state.settings)
         # No container outlasts a boot, so neither does a hold.
         holders = {
             other.uuids[result.device]: other.claim
@@ -280,6 +287,12 @@ class Preparer:
                 use = in_use[accelerator.gpu]
                 raise Refusal(
                     f"{name} is not free: {use.cause}", cure=use.cure, code="kubernetes.device-in-use"
+                )
+            if accelerator.uuid in withdrawn:
+                raise Refusal(
+                    f"{name} is about to go, since the node's MIG layout is changing",
+                    cure="Create the pod and its claim again, to be given another.",
+                    code="kubernetes.unknown-device",
                 )
             if fault := self._faults.fault_of(*accelerator):
                 raise Refusal(

@@ -52,6 +52,13 @@ class Change(NamedTuple):
     steps: Sequence[Step] = ()
     sets_mode: bool = False
 
+    def losses(self) -> dict[str, str]:
+        """Gives the UUID of each device that no container can have afterwards, with the step that takes it."""
+        gpu, now, entry = self.target
+        if entry.enabled and not now.enabled:
+            return {gpu.uuid: "turn MIG on"}
+        return {step.compute.uuid: str(step) for step in self.steps if step.compute and step.compute.uuid}
+
     def describe(self) -> list[str]:
         enabled = self.target.entry.enabled
         mode = [f"turn MIG {'on' if enabled else 'off'}"] if self.sets_mode else []
@@ -80,7 +87,8 @@ def find_targets(control: MigControl, gpus: Sequence[Gpu], layout: Layout) -> li
     if not selects_any:
         raise Refusal(
             f"the layout {quoted(layout.name)} selects none of this node's {len(gpus)} GPUs",
-            cure="Check its `devices` against `gpu-runtime-ctl list`, and its `device-filter` against `lspci -nn`.",
+            cure="Check its `devices` against `gpu-runtime-ctl list`, and its `device-filter` against `lspci -nn`, "
+            'whose [10de:2330] is written "0x233010DE".',
             code="devices.none-selected",
         )
     return targets
@@ -134,9 +142,11 @@ def apply_layout(
     on_done: Callable[[Change], None],
     *,
     mode_only: bool = False,
+    on_planned: Callable[[Sequence[Change]], None] | None = None,
 ) -> None:
     """Changes the GPUs that differ from the layout, and calls `on_done` for each GPU that it selects.
 
+    `on_planned` is called before the first change, and can still refuse them all.
     A GPU that needs a reset counts as done, and is refused only at the end, so that one reboot serves them all.
     """
     with contextlib.ExitStack() as held:
@@ -146,6 +156,8 @@ def apply_layout(
         targets = find_targets(control, gpus, layout)
         holders = find_holders() if any(target.difference() for target in targets) else {}
         changes = [plan_change(control, target, holders, mode_only=mode_only) for target in targets]
+        if on_planned:
+            on_planned(changes)
         unreset = []
         for change in changes:
             try:

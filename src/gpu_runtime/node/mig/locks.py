@@ -9,7 +9,7 @@ import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpu_runtime.base.errors import Refusal, reason
@@ -19,7 +19,7 @@ from gpu_runtime.node.health.ledger import make_public_directory
 from gpu_runtime.node.health_store import faults_dir
 from gpu_runtime.node.model import Gpu
 
-_PARTITIONING, _MODE = ".mig-lock", ".mig-mode"
+_PARTITIONING, _MODE, _WITHDRAWN = ".mig-lock", ".mig-mode", ".mig-withdrawn"
 _WAIT_SECONDS, _POLL_SECONDS = 40, 0.02
 
 
@@ -47,15 +47,38 @@ def changing_mode(settings: Settings, gpu: Gpu) -> Iterator[None]:
             os.utime(fd)
 
 
+@contextlib.contextmanager
+def withdrawing(settings: Settings, gpu: Gpu, uuids: Iterable[str]) -> Iterator[None]:
+    """Asks the Kubernetes services to give no pod these devices of a GPU, for the length of the block.
+
+    The list counts only while its file is locked, so a process that is killed withdraws nothing for good.
+    """
+    with _locked(settings, gpu, _WITHDRAWN) as fd:
+        os.ftruncate(fd, 0)
+        files.write_all(fd, "\n".join(uuids).encode())
+        yield
+
+
+def withdrawn(settings: Settings) -> frozenset[str]:
+    """Gives the UUIDs of the GPUs and MIG devices that a change of layout is about to take away."""
+    lists = (files.read_text(path) for path in _paths(settings, _WITHDRAWN).values() if _is_locked(path))
+    return frozenset(uuid for text in lists for uuid in (text or "").split())
+
+
 def mode_changes(settings: Settings) -> ModeChanges:
-    directory = faults_dir(settings)
-    paths = {
-        name.removesuffix(_MODE): f"{directory}/{name}"
-        for name in files.list_names(directory)
-        if name.endswith(_MODE)
-    }
+    paths = _paths(settings, _MODE)
     underway = frozenset(uuid for uuid, path in paths.items() if _is_locked(path))
     return ModeChanges(underway, tuple(map(files.stamp, paths.values())))
+
+
+def _paths(settings: Settings, suffix: str) -> dict[str, str]:
+    """Finds the files of one kind of lock, by their GPUs' UUIDs."""
+    directory = faults_dir(settings)
+    return {
+        name.removesuffix(suffix): f"{directory}/{name}"
+        for name in files.list_names(directory)
+        if name.endswith(suffix)
+    }
 
 
 def _is_locked(path: str) -> bool:
