@@ -1,15 +1,16 @@
 """What the Helm chart renders for its values, and the Kustomize files that are made from it. No cluster runs."""
 
+import json
 import subprocess
 
 import pytest
 import yaml
 
 from gpu_runtime.config.parse import parse_config
-from gpu_runtime.kubernetes.device_plugin.config import load_config
+from gpu_runtime.kubernetes.device_plugin.config import _KNOWN_KEYS, _SHARE_FIELDS, load_config
 from gpu_runtime.node_installer.departure import is_leaving
 from tests.harness import REPOSITORY
-from tests.harness.chart import INSTALLER, NAMESPACE, render, template
+from tests.harness.chart import CHART, INSTALLER, NAMESPACE, render, template
 from tests.harness.control_plane import PROGRAMS
 from tests.harness.worker import need_programs
 
@@ -22,7 +23,7 @@ POOLS = {
     "split": {"config": {"flags": {"migStrategy": "mixed"}}},
     "cdi": {"env": {"DEVICE_LIST_STRATEGY": "cdi-cri"}},
     "claims": {"service": "dra"},
-    "managed": {"migManager": True},
+    "managed": {"migManager": True, "env": {"MIG_STRATEGY": "single"}},
     "bare": {"service": "none"},
 }
 
@@ -107,6 +108,15 @@ def test_the_programs_accept_the_files_that_it_renders(objects, tmp_path):
         assert (share.replicas, warnings) == (4, [])
 
 
+@pytest.mark.parametrize("name", ["gpu-dra-driver-claims", "gpu-device-plugin-cdi"])
+def test_a_change_of_runtime_reaches_a_service_only_with_a_new_pod(objects, name):
+    pod = objects["DaemonSet", name]["spec"]["template"]
+    (volume,) = (volume for volume in pod["spec"]["volumes"] if volume["name"] == "runtime-config")
+    assert "'gpu-runtime/config'" in volume["downwardAPI"]["items"][0]["fieldRef"]["fieldPath"]
+    text = pod["metadata"]["annotations"]["gpu-runtime/config"]
+    assert parse_config("config.yaml", text.encode()).values["host-root"] == "/host"
+
+
 def test_only_pools_that_use_mps_get_a_supervisor_which_no_upgrade_replaces():
     mps = {"sharing": {"mps": SLICING["sharing"]["timeSlicing"]}}
     objects = render({"pools": {"a": {"config": mps}, "b": {"service": "dra", "mps": True}}})
@@ -138,12 +148,43 @@ def test_monitoring_is_optional_and_takes_the_operators_labels(objects):
         ({"pools": {"a": {"dynamicMig": True}}}, "needs the DRA driver"),
         ({"pools": {"default": {"match": ["x"]}}}, "takes no `match`"),
         ({"pools": {"a": {"service": "dra", "config": SLICING}}}, "that pool's service is dra"),
+        ({"pools": {"a": {"config": {"flags": {"migstrategy": "mixed"}}}}}, "migstrategy"),
+        ({"pools": {"a": {"migManager": True}}}, "the plugin does not offer"),
+        ({"pools": {"a": {"migManager": True, "service": "none"}}}, "that pool's service is none"),
+        ({"image": {"repository": "registry:5000/plugin:1.2"}}, "Put that in image.tag"),
+        ({"poolLabel": "nvidia.com/gpu.product"}, "poolLabel names nvidia.com/gpu.product"),
+        ({"nodeSelector": {"nvidia.com/mig.capable": "true"}}, "nodeSelector names nvidia.com/mig.capable"),
     ],
 )
 def test_wrong_values_are_refused_by_name(values, words):
     result = template(values)
     assert result.returncode != 0
     assert words in result.stderr
+
+
+def test_values_that_resemble_wrong_ones_are_accepted():
+    selector = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.deploy.container-toolkit": "false"}
+    image = {"repository": "registry:5000/plugin"}
+    render({"nodeSelector": selector, "poolLabel": "nvidia.com/mig.config", "image": image})
+
+
+def test_the_default_namespace_is_never_made_exempt():
+    assert "cannot be `default`" in template({}, "--namespace=default").stderr
+    render({"installer": {"enabled": False}}, "--namespace=default")
+
+
+def test_the_schema_has_the_keys_that_the_plugin_knows():
+    definitions = json.loads((CHART / "values.schema.json").read_text())["definitions"]
+
+    def keys_of(section, prefix=""):
+        section = definitions[section["$ref"].rpartition("/")[2]] if "$ref" in section else section
+        for name, inner in section.get("properties", {}).items():
+            assert section["additionalProperties"] is False
+            yield prefix + name
+            yield from keys_of(inner, f"{prefix}{name}.")
+
+    assert set(keys_of(definitions["pluginConfig"])) == set(_KNOWN_KEYS)
+    assert set(keys_of(definitions["sharing"]["properties"]["resources"]["items"])) == set(_SHARE_FIELDS)
 
 
 def test_the_kustomize_files_are_current():

@@ -12,6 +12,7 @@ What a pool's service must be given, as YAML. Takes: root, pool.
   cdi: it writes CDI specs, and so needs the driver's paths on the host.
   mig: it must see MIG devices that are made after its pod starts.
   migConfig: it makes them.
+  offersMig: it can offer them.
   mps: it has gpu-mps-supervisor beside it.
 */}}
 {{- define "gpu-runtime.needs" -}}
@@ -26,9 +27,11 @@ What a pool's service must be given, as YAML. Takes: root, pool.
   {{- $migs = append $migs (dig "flags" "migStrategy" "" .) }}
 {{- end }}
 {{- $migConfig := or .pool.migManager .pool.dynamicMig false }}
-{{- $dra := eq .pool.service "dra" -}}
+{{- $dra := eq .pool.service "dra" }}
+{{- $offersMig := or $dra (toJson $migs | regexMatch "single|mixed") -}}
 cdi: {{ or $dra (toJson $lists | contains "cdi-") }}
-mig: {{ or $dra $migConfig (toJson $migs | regexMatch "single|mixed") }}
+mig: {{ or $migConfig $offersMig }}
+offersMig: {{ $offersMig }}
 migConfig: {{ $migConfig }}
 mps: {{ $mps }}
 {{- end }}
@@ -59,7 +62,9 @@ mps: {{ $mps }}
 {{- $layouts := and .pool.migManager $values.migLayouts }}
 {{- $annotations := deepCopy $values.podAnnotations }}
 {{- if $needs.cdi }}
-  {{- $_ := set $annotations "gpu-runtime/config" (include "gpu-runtime.podConfig" .root | sha256sum | trunc 16) }}
+  {{- /* A service rereads its file, so through a ConfigMap a mistake that the installers hold back would stop them all. */}}
+  {{- $config := include "gpu-runtime.podConfig" .root }}
+  {{- $_ := set $annotations "gpu-runtime/config" (ternary $config (sha256sum $config | trunc 16) $values.installer.enabled) }}
 {{- end }}
 {{- /* NVIDIA's MIG manager and driver manager set the second label, to have the GPUs let go. */}}
 {{- $nodes := concat .pool.nodes (list
@@ -298,6 +303,13 @@ spec:
         {{- end }}
         {{- if $needs.cdi }}
         - name: runtime-config
+          {{- if $values.installer.enabled }}
+          downwardAPI:
+            items:
+              - path: config.yaml
+                fieldRef: {fieldPath: "metadata.annotations['gpu-runtime/config']"}
+          {{- else }}
           configMap: {name: {{ ternary "gpu-dra-driver" "gpu-runtime-in-plugin" $dra }}}
+          {{- end }}
         {{- end }}
 {{- end }}

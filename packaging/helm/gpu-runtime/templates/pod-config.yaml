@@ -1,6 +1,7 @@
+{{- /* Only without the installer, as for Kustomize, whose overlays patch it. With it, each pod carries its own. */}}
 {{- $names := list }}
 {{- range $pool := include "gpu-runtime.pools" . | fromYaml }}
-  {{- if (include "gpu-runtime.needs" (dict "root" $ "pool" $pool) | fromYaml).cdi }}
+  {{- if and (not $.Values.installer.enabled) (include "gpu-runtime.needs" (dict "root" $ "pool" $pool) | fromYaml).cdi }}
     {{- $names = append $names (ternary "gpu-dra-driver" "gpu-runtime-in-plugin" (eq $pool.service "dra")) }}
   {{- end }}
 {{- end }}
