@@ -13,8 +13,8 @@ from gpu_runtime.kubernetes.common import command
 from gpu_runtime.node_installer.config import Config
 
 
-def _do(request: dict[str, Any]) -> bool:
-    """Does the job, and tells whether that changed anything."""
+def _do(request: dict[str, Any]) -> dict[str, Any]:
+    """Does the job. Tells whether that changed anything, and which programs the host now has."""
     command.set_up_process()
     from gpu_runtime.node_installer.engine import find_engine
     from gpu_runtime.node_installer.on_host import Installation, Order
@@ -26,13 +26,13 @@ def _do(request: dict[str, Any]) -> bool:
         prepare_for_starts(installation.install())
     else:
         installation.uninstall()
-    return installation.has_changed
+    return {"changed": installation.has_changed, "programs": installation.programs()}
 
 
 def main() -> None:
     # A change must not be left half tried. A handler, unlike SIG_IGN, is not passed on to children.
     signal.signal(signal.SIGTERM, lambda *_: None)
     try:
-        print(json.dumps({"changed": _do(json.load(sys.stdin))}))
+        print(json.dumps(_do(json.load(sys.stdin))))
     except Exception as error:
         print(json.dumps({"refusal": as_refusal(error).fields()}))

@@ -1,4 +1,4 @@
-"""The installer's pod. It installs its node, and then waits to be stopped, which may mean that it is to uninstall."""
+"""The installer's pod. It keeps its node installed until it is stopped, which may mean that it is to uninstall."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ from gpu_runtime.service.status import serve_status
 
 HOST_MODULE = "gpu_runtime.cli.node_installer_host"
 _FIRST_PAUSE_STEP, _LONGEST_PAUSE_SECONDS = 5, 300
+_LOOK_SECONDS = 10
 _LEAVING_SECONDS = 30
 _LAST_EVENT_SECONDS = 5
 
@@ -43,6 +44,8 @@ class Agent(Collector):
         self._events, self._recorded = EventRecorder(cluster, NAME), 0
         self._problem = "the node is being installed."
         self._python: carried.CarriedPython | None = None
+        self._programs: list[str] = []
+        """Those that the host was given, as this pod sees them."""
 
     def run(self) -> None:
         if os.readlink("/proc/self/ns/mnt") == files.link_target(enter.HOST_NAMESPACE):
@@ -54,11 +57,7 @@ class Agent(Collector):
             serve_status(self._config.listen, self, ready=lambda: self._problem, alive=lambda: "")
         for thread in self._events.threads:
             thread.start()
-        failures = 0
-        while not stop.is_set() and not self._attempt(self._install, "GPURuntimeInstallFailed"):
-            stop.wait(backoff(_FIRST_PAUSE_STEP + failures, _LONGEST_PAUSE_SECONDS))
-            failures += 1
-        stop.wait()
+        self.keep_installed(stop)
         # The API server may be busy, and CRI-O cannot be uninstalled until the services' pods have ended.
         deadline = time.monotonic() + _LEAVING_SECONDS
         while not self._attempt(self._leave, "GPURuntimeUninstallFailed") and time.monotonic() < deadline:
@@ -66,6 +65,21 @@ class Agent(Collector):
         deadline = time.monotonic() + _LAST_EVENT_SECONDS
         while self._events.outcomes.total() < self._recorded and time.monotonic() < deadline:
             time.sleep(0.05)
+
+    def keep_installed(self, stop: threading.Event) -> None:
+        """Installs the node, and does so again whenever one of its programs has gone.
+
+        Without the engine's default runtime no pod starts, a new installer included, so only this one can mend that.
+        """
+        failures = 0
+        while not stop.is_set():
+            if self._attempt(self._install, "GPURuntimeInstallFailed"):
+                failures = 0
+                while not stop.wait(_LOOK_SECONDS) and all(map(os.path.exists, self._programs)):
+                    pass
+            else:
+                stop.wait(backoff(_FIRST_PAUSE_STEP + failures, _LONGEST_PAUSE_SECONDS))
+                failures += 1
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily(
@@ -92,7 +106,9 @@ class Agent(Collector):
 
     def _install(self) -> None:
         node = self._cluster.node()
-        if self._on_host("install", node)["changed"]:
+        answer = self._on_host("install", node)
+        self._programs = [files.under(enter.HOST_ROOT, path) for path in answer["programs"]]
+        if answer["changed"]:
             self._record(
                 "GPURuntimeInstalled", f"gpu-runtime {__version__} is installed, and containers start."
             )

@@ -19,7 +19,7 @@ from gpu_runtime.install.add import plan_install
 from gpu_runtime.install.changeset import Changeset
 from gpu_runtime.install.engines import ENGINES
 from gpu_runtime.install.engines.engine import Registration, Runtime
-from gpu_runtime.install.launchers import WRAPPER, is_wrapper, read_header
+from gpu_runtime.install.launchers import HOOK, WRAPPER, engine_wrappers, is_wrapper, read_header
 from gpu_runtime.install.low_level import kind_of, runtime_behind
 from gpu_runtime.install.record import load_record
 from gpu_runtime.install.remove import plan_uninstall
@@ -62,6 +62,14 @@ class Installation:
     def has_changed(self) -> bool:
         return bool(self._done)
 
+    def programs(self) -> list[str]:
+        """Lists what the engine needs of an installation: the launchers and their Python, spelled without links."""
+        bin_dir = self._config.bin_dir
+        launchers = [os.path.join(bin_dir, name) for name in (WRAPPER, HOOK, *engine_wrappers(bin_dir))]
+        return [
+            os.path.realpath(path) for path in (*launchers, _python_of(self._wrapper)) if os.path.exists(path)
+        ]
+
     def install(self) -> Settings:
         """Brings the host into line with the order. If it is so already, the engine is not even spoken to."""
         settings = self._checked_settings()
@@ -71,7 +79,8 @@ class Installation:
         carried.remove_copies(self._install_dir, keep=(self._order.copy, python_in_use))
         if cause := files.read_text(self._failure_note()):
             raise self._undone(cause)
-        if not python_in_use and (problem := self._engine.why_no_pod_starts("")):
+        is_new = not python_in_use and not self._has_lost_a_launcher()
+        if is_new and (problem := self._engine.why_no_pod_starts("")):
             raise Refusal(
                 f"even before any change, {problem}",
                 cure="Mend the engine, or name its socket in installer.engineSocket.",
@@ -147,6 +156,11 @@ class Installation:
                     "drain and reboot it, and remove that label. Nothing was changed.",
                     code="install.not-drained",
                 )
+
+    def _has_lost_a_launcher(self) -> bool:
+        """Whether the engine's file names one that has gone, which is reason enough for no pod to start."""
+        programs = (runtime.program for runtime in self._runtimes().values())
+        return any(is_wrapper(program) and not os.path.exists(program) for program in programs)
 
     def _other_launchers(self) -> list[str]:
         """Lists the launchers of an installation that is not this order's."""

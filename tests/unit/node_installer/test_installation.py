@@ -83,6 +83,23 @@ def test_only_a_change_to_the_engines_file_restarts_it(host):
     assert (host.restarts, host.checks > checks) == (1, True)
 
 
+@pytest.mark.parametrize("name", ["gpu-runtime", "gpu-runtime-hook"])
+def test_a_launcher_that_has_gone_is_put_back_with_no_restart(host, name):
+    first, launcher = host.order(set_as_default=True), host.bin / name
+    first.install()
+    assert str(launcher) in first.programs()
+    launcher.unlink()
+    host.in_use = {str(host.bin / "gpu-runtime")}
+    host.why_no_pod_starts = lambda _: "" if launcher.exists() else "its runtime has gone"
+
+    host.order(set_as_default=True).install()
+
+    assert (launcher.exists(), host.restarts) == (True, 1)
+    del host.why_no_pod_starts
+    host.order().uninstall()
+    assert host.loaded == ORIGINAL
+
+
 @pytest.mark.parametrize("earlier", [{"set_as_default": True}, {"enable_cdi": True}, {"name": "other"}])
 def test_an_option_that_is_turned_off_leaves_the_engines_file(host, earlier):
     host.order(**earlier).install()
