@@ -52,7 +52,8 @@ class Launcher(NamedTuple):
 
     def records(self, container=None):
         """The log's records, or those about one container id."""
-        lines = self.log_file.read_text().splitlines() if self.log_file.exists() else []
+        # A read can see the first part of a line that another start is appending.
+        lines = self.log_file.read_text().split("\n")[:-1] if self.log_file.exists() else []
         return [record for record in map(json.loads, lines) if container in (None, record.get("container"))]
 
 
