@@ -48,7 +48,7 @@ def find(settings, tmp_path, write):
     ("text", "lines"),
     [
         ("lib, /a\nsym,/b", ["lib /a", "sym /b"]),
-        ("\ufefflib,\t/a \r\n\r\n# a comment, with a comma\r\n  dir , /b/ # why\r\n", ["lib /a", "dir /b"]),
+        ("lib,\t/a \r\n\r\n# a comment, with a comma\r\n  dir , /b/ # why\r\n", ["lib /a", "dir /b"]),
         ("lib, //lib/a,b c", ["lib /lib/a,b c"]),
         (
             "dev, nvmap\ndev, /dri/card*\ndev, /dev/fb0",
@@ -77,9 +77,11 @@ def test_a_bad_line_is_named_and_skipped(line):
     [
         ("lib, /opt/absent\ndir, /opt/absent\nsym, /opt/absent*", "", ""),
         ("lib, /opt/s?k/*.bin", "sdk/a.bin sdk/b.bin", ""),
+        ("\ufefflib, /opt/sdk/a.bin\r\n", "sdk/a.bin", ""),
         ("sym, /opt/chain", "chain sdk/a.bin", ""),
         ("sym, /opt/alias\nlib, /opt/sdk/a.bin", "alias/a.bin sdk/a.bin", ""),
         ("dir, /opt/sdk\nlib, /opt/sdk/a.bin", "sdk", ""),
+        ("lib, /opt/sdk/a.bin,", "", "only one comma"),
         ("sym, /opt/out", "", ""),
         ("lib, /run/secret", "", "is in /run"),
         ("sym, /opt/sly", "", "is in /run"),
@@ -107,10 +109,11 @@ def test_links_can_be_ignored(find, pattern, is_ignored):
     [
         ("", {"mode": 0o666}, "every user may write"),
         ("", {"csv_files": ("/absent.csv",)}, "No such file"),
+        ("l\0i\0b\0", {}, "save the file as UTF-8"),
         ("#" * (limits.CSV_BYTES + 1), {}, "256 KiB"),
         ("lib, /a\n" * (limits.CSV_PATHS + 1), {}, "4096 paths"),
     ],
-    ids=["writable", "absent", "large", "long"],
+    ids=["writable", "absent", "utf-16", "large", "long"],
 )
 def test_a_list_that_cannot_be_trusted_is_refused(find, text, changes, words):
     with pytest.raises(Refusal) as raised:

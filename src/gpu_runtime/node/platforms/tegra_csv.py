@@ -10,7 +10,7 @@ import os
 import stat
 
 from gpu_runtime.base import limits
-from gpu_runtime.base.errors import Refusal, quoted, reason
+from gpu_runtime.base.errors import Refusal, quoted
 from gpu_runtime.base.values import NamedTuple
 from gpu_runtime.config.settings import Settings
 from gpu_runtime.linux.confined import Root
@@ -36,7 +36,7 @@ class Line(NamedTuple):
 def parse_csv(text: str, name: str, problems: list[str]) -> list[Line]:
     """Gives a file's good lines, and adds to `problems` each that is neither good, blank nor a comment."""
     lines = []
-    for number, raw in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
+    for number, raw in enumerate(text.splitlines(), 1):
         kind, _, path = map(str.strip, raw.partition(","))
         if not raw.strip() or kind.startswith("#"):
             continue
@@ -98,6 +98,10 @@ def find_listed(
     # With the lists themselves, the device plugin finds the same driver from inside its pod.
     paths, directories, directory_links = [RELEASE_FILE, *lists], {}, {}
     for line in lines:
+        if "," in line.path and not search.root.status(line.path):
+            problems.append(
+                f"{line.place} is skipped: there is no {quoted(line.path)}. Write only one comma."
+            )
         if line.kind == "dev" or (
             line.kind == "sym" and _is_ignored(line.path, settings.csv_ignore_patterns)
         ):
@@ -142,18 +146,19 @@ def _csv_files(search: Search, settings: Settings, every_file: bool) -> list[str
 
 def _read(search: Search, path: str) -> str:
     """Reads a list that only root can have written, since it says what to take from the host."""
+    from gpu_runtime.config.documents import decode
+
     try:
         real = search.file(path)
         if search.host_path(search.root.real_path(path)) in search.passed_over:
             raise foreign_owner(search.describe_passed_over())
         if real and (status := search.root.status(real)) and status.st_mode & stat.S_IWOTH:
             raise OSError("every user may write to it")
-        data = search.root.read(path, limits.CSV_BYTES)
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8", "replace")
-    except OSError as error:
+        return decode(search.root.read(path, limits.CSV_BYTES))
+    except (OSError, ValueError) as error:
         raise Refusal(
-            f"cannot use {search.host_path(path)}: {error.strerror or reason(error)}",
-            cure=f"It must be a file of at most {limits.CSV_BYTES // limits.KIB} KiB, with the mode 644.",
+            f"cannot use {search.host_path(path)}: {getattr(error, 'strerror', None) or error}",
+            cure=f"It must be a text file of at most {limits.CSV_BYTES // limits.KIB} KiB, with the mode 644.",
             code="node.bad-csv",
         ) from error
 
