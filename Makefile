@@ -26,6 +26,7 @@ test: bytecode
 e2e: bytecode
 	scripts/fetch-engines
 	scripts/fetch-kubernetes
+	scripts/fetch-arm64
 	scripts/fetch-upgrade-wheels $(BIN)/python
 	packaging/build-dist
 	packaging/build-kit

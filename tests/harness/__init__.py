@@ -23,6 +23,7 @@ Starting one
     ways_in          the list of the ways in, and how to start a container by each
     nvidia_spec      a CDI spec as NVIDIA's toolkit writes it
     ptx              interprets selftest's kernel, which the simulated libcuda cannot run
+    arm64            Debian's arm64 Python, ldconfig and a compiler, under qemu-user
     fake_runc        stands where runc would, and reports what it was handed
     forked_start     our part of a start alone, in a fork, for tests that need thousands
 

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 from gpu_runtime.linux import ldcache, machine
 from tests.harness.prerequisites import lacking
+from tests.harness.runtimes import find_program
 from tests.unit.properties import mutations, seeded
 
-LDCONFIG = next(
-    filter(None, (shutil.which(name, path="/sbin") for name in ("ldconfig.real", "ldconfig"))), None
-)
+LDCONFIG = find_program("ldconfig.real") or find_program("ldconfig")
 
 
 @pytest.fixture(scope="module", params=["new", "compat"])
