@@ -49,6 +49,13 @@ groups:
         annotations:
           summary: "GPU {{ $labels.index }} of {{ $labels.instance }} has been drained for three days."
 
+      - alert: GpuUnlicensed
+        expr: gpu_runtime_device_licensed == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "vGPU {{ $labels.index }} of {{ $labels.instance }} has no licence, and will slow down."
+
       # Refusals that are the host's fault, and not the request's. The second half catches a code's first refusal.
       - alert: GpuStartsRefused
         expr: |

@@ -72,8 +72,8 @@ def test_a_cdi_spec_gives_the_same_nodes_and_doctor_names_each_fault(node, launc
     container = run_container(env=env, edit=as_ordinary_user)
     assert gpu_nodes(container) == {"/dev/kfd"} | PARTITIONS[7]
     assert all(container.open_device(path) in PERMITTED for path in gpu_nodes(container))
-    found = findings(launcher)
-    assert not failures(found) and {"platform.ok", "gpus.ok", "cdi.ok"} <= found.keys()
+    found = findings(launcher, "--run")
+    assert not failures(found) and {"platform.ok", "gpus.ok", "cdi.ok", "probe.ok"} <= found.keys()
 
     shutil.rmtree(node.root / "sys/class/kfd/kfd/topology/nodes/8")  # as when it is split in another way
     (node.root / "dev/kfd").unlink()
@@ -134,13 +134,10 @@ def test_selftest_checks_the_nodes_and_hides_the_ids(launcher, workdir):
 
 @pytest.mark.exhaustive
 @pytest.mark.private
-def test_an_older_launcher_is_reported_and_learns_the_variable_with_the_next_configuration(
-    launcher, run_container
-):
+def test_an_older_launcher_learns_the_variable_with_the_next_configuration(launcher, run_container):
     text = launcher.path.read_text()
     status = launcher.path.stat()
     launcher.path.write_text(text.replace("AMD_VISIBLE_DEVICES", "UNKNOWN_TO_THAT_RELEASE"))
     os.utime(launcher.path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert "launchers.outdated" in findings(launcher)
     launcher.configure({})
     assert gpu_nodes(run_container(env={"AMD_VISIBLE_DEVICES": "0"})) == {"/dev/kfd"} | GPU_0

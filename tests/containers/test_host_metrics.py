@@ -80,7 +80,7 @@ def test_the_page_has_health_holders_usage_and_starts(node, launcher, service, r
     reference = (REPOSITORY / "docs/reference/host-metrics.md").read_text()
     assert {name for name in names if f"| `{name.removeprefix('gpu_runtime_')}` |" not in reference} == set()
     [group] = yaml.safe_load((REPOSITORY / "packaging/prometheus/alerts.yaml").read_text())["groups"]
-    assert set(re.findall(r"gpu_runtime_\w+", str(group["rules"]))) <= names
+    assert set(re.findall(r"gpu_runtime_\w+", str(group["rules"]))) <= set(re.findall(r"# TYPE (\w+)", page))
 
 
 @pytest.mark.exhaustive

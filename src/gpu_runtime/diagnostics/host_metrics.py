@@ -118,6 +118,10 @@ class HostMetrics(ServiceMetrics):
         )
         counts = {key: len(own.processes) for key, own in known.items() if own.processes is not None}
         yield self.gauge("device_processes", "Processes that use a device.", counts, *_DEVICE)
+        licensed: Samples = {
+            key: own.is_licensed for key, own in known.items() if own.is_licensed is not None
+        }
+        yield self.gauge("device_licensed", "Whether a vGPU has its licence.", licensed, *_DEVICE)
 
     def _holder_metrics(self, devices: list[Accelerator], report: Report | None) -> Iterator[Metric]:
         now = self._service.latest

@@ -202,6 +202,14 @@ class SimulatedNode:
         with self._changing() as state:
             state.gpus[gpu_index] = replace(_find_gpu(state, gpu_index), fabric=fabric)
 
+    def set_licensed(self, gpu_index: int, is_licensed: bool) -> None:
+        """Gives a vGPU its licence, or takes it away."""
+        with self._changing() as state:
+            gpu = _find_gpu(state, gpu_index)
+            if gpu.is_licensed is None:
+                raise SimulatorError(f"the {gpu.name} needs no licence. Use the profile vgpu.")
+            state.gpus[gpu_index] = replace(gpu, is_licensed=is_licensed)
+
     def set_unsupported(self, gpu_index: int, queries: Sequence[OptionalQuery]) -> None:
         """Makes NVML answer NOT_SUPPORTED to these, as nvml.h allows. A GB10 does so for its memory."""
         for query in queries:

@@ -11,6 +11,7 @@ import pytest
 from gpu_runtime.base.errors import Refusal
 from gpu_runtime.diagnostics.doctor import launchers as doctor
 from gpu_runtime.install import launchers
+from gpu_runtime.request.model import AMD, NVIDIA
 from tests.harness import REPOSITORY
 from tests.harness.prerequisites import lacking
 
@@ -49,8 +50,12 @@ def findings(wrapper, tmp_path, monkeypatch):
     monkeypatch.setattr(doctor, "default_bin_dir", lambda: str(wrapper.parent))
     monkeypatch.setattr(doctor, "find_programs", lambda name: [])
     monkeypatch.setattr(doctor.identity, "is_real_root", lambda: False)
-    host = SimpleNamespace(engines=[], config=str(tmp_path / ODD_NAME))
-    return lambda: [finding.id for finding in doctor.check(host)]
+
+    def findings(vendors=(NVIDIA,)):
+        host = SimpleNamespace(engines=[], config=str(tmp_path / ODD_NAME), vendors=vendors)
+        return [finding.id for finding in doctor.check(host)]
+
+    return findings
 
 
 def test_every_launcher_passes_shellcheck(write_launchers):
@@ -73,6 +78,11 @@ def test_the_debs_scripts_read_the_configuration_and_the_runtime(wrapper, tmp_pa
 
 def test_doctor_passes_a_working_launcher(findings):
     assert findings() == ["launchers.ok"]
+
+
+def test_doctor_sees_that_an_older_launcher_overlooks_amds_variable(wrapper, findings):
+    wrapper.write_text(wrapper.read_text().replace(AMD.variable, "OTHER"))
+    assert (findings(), findings((NVIDIA, AMD))) == (["launchers.ok"], ["launchers.outdated"])
 
 
 def test_doctor_sees_that_its_python_is_gone(wrapper, findings):

@@ -106,7 +106,7 @@ def _faults(host: Host, path: str, caller: str) -> Iterator[Finding]:
         yield warning(
             "launchers.root-only", cause, "For rootless engines, install with a Python that all can run."
         )
-    for variable in (vendor.variable for vendor in host.vendors if vendor.variable not in text):
+    for variable in (one.variable for one in host.vendors if one.only_nodes and one.variable not in text):
         cause = f"an older release wrote {path}, which may overlook {variable} and give a container no GPU"
         yield warning("launchers.outdated", cause, "Write the launchers again.", install)
     yield from _config_faults(host, path, header.config, install)

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpu_runtime.diagnostics import probe, probe_rootfs
+from gpu_runtime.diagnostics import node_probe, probe, probe_rootfs
 from gpu_runtime.diagnostics.cuda_result import read_result
 from gpu_runtime.diagnostics.doctor.finding import (
     Finding,
@@ -19,10 +19,23 @@ from gpu_runtime.diagnostics.doctor.host import Host
 from gpu_runtime.linux import identity
 from gpu_runtime.node.driver.contents import stem
 from gpu_runtime.node.holds import read_holds
+from gpu_runtime.node.load import Scope, load_node
 from gpu_runtime.node.model import accelerators_of
 from gpu_runtime.node.view import confinement
 
 SECONDS = 120
+
+
+def _probe_nodes(host: Host) -> Finding:
+    """Checks a GPU that brings only device nodes."""
+    vendor = host.vendors[0]
+    node = load_node(host.settings, Scope(vendor=vendor), [])
+    gpu = node.gpus[0]
+    spec = node_probe.make_spec(vendor, node, gpu, host.settings)
+    if fault := node_probe.find_fault(host.config, spec, node, gpu, SECONDS):
+        explain = f"gpu-runtime-ctl explain -e {vendor.variable}={gpu.index}"
+        return failure("probe.failed", fault, "See what it is given.", explain)
+    return ok("probe.ok", node_probe.describe_success(gpu))
 
 
 def check_probe(host: Host) -> Iterator[Finding]:
@@ -33,6 +46,9 @@ def check_probe(host: Host) -> Iterator[Finding]:
     # The runtime could make neither the ungranted node nor, on cgroup v1, its own default rules.
     if hidden := confinement(host.settings):
         yield skipped("probe.unseen", hidden, "Run doctor outside the job.")
+        return
+    if host.vendors[0].only_nodes:
+        yield _probe_nodes(host)
         return
     usable = [found for found in accelerators_of(host.gpus) if found.is_usable and not found.outage]
     if not usable:

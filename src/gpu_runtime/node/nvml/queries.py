@@ -261,11 +261,23 @@ def _topology(handle: Any, question: Question) -> dict[str, Any]:
 def _usage(handle: Any, _: Question) -> dict[str, Any]:
     """Gives the fields of a `Usage` for a GPU and each of its MIG devices, by UUID."""
     rates = optional(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle), None)
-    by_uuid = {pynvml.nvmlDeviceGetUUID(handle): _device_usage(handle, rates.gpu if rates else None)}
+    own = _device_usage(handle, rates.gpu if rates else None) | {"is_licensed": _is_licensed(handle)}
+    by_uuid = {pynvml.nvmlDeviceGetUUID(handle): own}
     for mig in mig_handles(handle).values() if _mig_mode(handle) else ():
         with contextlib.suppress(pynvml.NVMLError):  # it was destroyed meanwhile
             by_uuid[pynvml.nvmlDeviceGetUUID(mig)] = _device_usage(mig, None)
     return by_uuid
+
+
+def _is_licensed(handle: Any) -> bool | None:
+    """Whether a GPU has a licence for a vGPU feature that is turned on, or None if it has no such feature."""
+    try:
+        answer = pynvml.nvmlDeviceGetGridLicensableFeatures_v4(handle)
+    except pynvml.NVMLError:
+        return None
+    count = answer.licensableFeaturesCount if answer.isGridLicenseSupported else 0
+    states = [one.featureState for one in answer.gridLicensableFeatures[:count] if one.featureEnabled]
+    return any(states) if states else None
 
 
 def _device_usage(handle: Any, utilization: int | None) -> dict[str, Any]:

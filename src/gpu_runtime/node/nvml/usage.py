@@ -18,6 +18,8 @@ class Usage(NamedTuple):
     """The percentage of the last moment in which a kernel ran. NVML has none in MIG mode."""
     processes: dict[int, int | None] | None
     """The bytes that each process has allocated, by its pid. A GPU has those of its MIG devices too."""
+    is_licensed: bool | None = None
+    """Whether a vGPU has its licence. None for a GPU that needs none."""
 
 
 def ask_usage(driver: Driver, gpus: Sequence[Gpu], timeout: float) -> dict[str, Usage]:
@@ -32,4 +34,4 @@ def ask_usage(driver: Driver, gpus: Sequence[Gpu], timeout: float) -> dict[str, 
 
 def _parse(fields: dict[str, Any]) -> Usage:
     processes = None if fields["processes"] is None else dict(fields["processes"])
-    return Usage(fields["memory_used"], fields["utilization"], processes)
+    return Usage(fields["memory_used"], fields["utilization"], processes, fields.get("is_licensed"))
