@@ -60,6 +60,22 @@ def test_a_wrong_id_is_refused(refuse):
     assert "AMD_VISIBLE_DEVICES asks for GPU 9, but this node has GPUs 0-8" in message
 
 
+@pytest.mark.node("rtx3050")
+def test_a_host_with_no_amd_gpu_ignores_the_variable_with_a_warning(node, launcher, run_container):
+    container = run_container(env={"AMD_VISIBLE_DEVICES": "0"})
+    assert not gpu_nodes(container)
+    (record,) = launcher.records(container.id)
+    assert record["message"] == "AMD_VISIBLE_DEVICES is ignored, because this host has no AMD GPU."
+    container = run_container(env={"AMD_VISIBLE_DEVICES": "no such name", "NVIDIA_VISIBLE_DEVICES": "0"})
+    assert container.open_device(node.gpus[0]) in PERMITTED
+
+
+@pytest.mark.private
+def test_a_host_whose_amd_gpus_have_no_driver_refuses(node, refuse):
+    shutil.rmtree(node.root / "sys/module/amdgpu")
+    assert "the driver amdgpu is not loaded" in refuse(env={"AMD_VISIBLE_DEVICES": "0"}).message
+
+
 def test_an_image_for_both_vendors_gets_what_the_host_has(run_container):
     container = run_container(env={"AMD_VISIBLE_DEVICES": "0", "NVIDIA_VISIBLE_DEVICES": "all"})
     assert gpu_nodes(container) == {"/dev/kfd"} | GPU_0

@@ -19,7 +19,7 @@ from gpu_runtime.oci.bundle import Bundle
 from gpu_runtime.oci.editor import take_back
 from gpu_runtime.plan.image import LINKER_CACHE
 from gpu_runtime.plan.select import names_of, requirement_subjects
-from gpu_runtime.request.model import VENDORS, Request, Requested
+from gpu_runtime.request.model import AMD, VENDORS, Request, Requested
 from gpu_runtime.request.requirements import satisfying_alternative
 from gpu_runtime.request.sources import VISIBLE_DEVICES
 from gpu_runtime.start.bundle_edit import SpecEdit, edit_spec
@@ -106,7 +106,8 @@ def _why_no_request(bundle: Bundle, progress: Progress) -> str:
     if progress.requested.was_withheld:
         return "it asks for GPUs, but may not have them"
     if name := next((vendor.variable for vendor in VENDORS if vendor.variable in progress.env), None):
-        return f"its {name} is {quoted(progress.env[name])}, which asks for nothing"
+        where = " on this host" if name == AMD.variable else ""
+        return f"its {name} is {quoted(progress.env[name])}, which asks for nothing{where}"
     return f"it has no {VISIBLE_DEVICES}, and asks for no GPU in any other way"
 
 

@@ -1,4 +1,4 @@
-"""Whose GPUs a host has. A start asks only if its container names several vendors."""
+"""Whose GPUs a host has. A start asks only if its container names AMD's."""
 
 from __future__ import annotations
 
@@ -17,4 +17,9 @@ def vendors_of(settings: Settings) -> tuple[Vendor, ...]:
     is_unusual = platforms.choose_platform(settings) is not platforms.USUAL
     if is_unusual or procfs.driver_version(root) or procfs.pci_gpus(root):
         return (NVIDIA, AMD) if amd.is_bound(root) else (NVIDIA,)
-    return (AMD,) if amd.is_bound(root) or amd.pci_gpus(root) else (NVIDIA,)
+    return (AMD,) if has_amd_gpu(settings) else (NVIDIA,)
+
+
+def has_amd_gpu(settings: Settings) -> bool:
+    """Whether the host has an AMD GPU at all, with or without a driver."""
+    return amd.is_bound(settings.host_root) or bool(amd.pci_gpus(settings.host_root))

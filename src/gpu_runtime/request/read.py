@@ -12,11 +12,13 @@ from gpu_runtime.request.requirements import read_requirements
 from gpu_runtime.request.sources import amd_variables, find_device_list
 
 
-def read_requested(given: RequestInput, settings: Settings, warnings: list[str]) -> Requested:
+def read_requested(
+    given: RequestInput, settings: Settings, warnings: list[str], *, with_amd: bool = True
+) -> Requested:
     """Reads the GPUs and the CDI devices that a container asks for. What is ignored goes to `warnings`."""
     annotated = annotated_names(given, settings)
     requested = _read_nvidias(given, annotated, settings, warnings)
-    variables = amd_variables(given.env, settings)
+    variables = amd_variables(given.env, settings) if with_amd else []
     if not variables or any(name.startswith(f"{AMD.kind}=") for name in requested.cdi_names):
         return requested
     from gpu_runtime.request import amd

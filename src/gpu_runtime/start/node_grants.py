@@ -44,7 +44,8 @@ def without_absent_vendors(requested: Requested, settings: Settings, warnings: l
     present = vendors_of(settings)
     absent = [one for one in requested.requests if one.vendor not in present and one.ids == (ALL,)]
     for request in absent:
-        warnings.append(f"{request.source} asks for all, but this host has no {request.vendor.name} GPU.")
+        lacking = f"{request.vendor.name} GPU with a driver"
+        warnings.append(f"{request.source} asks for all, but this host has no {lacking}.")
     return requested._replace(
         request=None if requested.request in absent else requested.request,
         others=tuple(one for one in requested.others if one not in absent),

@@ -15,6 +15,7 @@ from gpu_runtime.request.capabilities import only_monitors
 from gpu_runtime.request.ids import any_of
 from gpu_runtime.request.model import Request, Requested, RequestInput
 from gpu_runtime.request.read import read_requested
+from gpu_runtime.request.sources import amd_variables
 from gpu_runtime.start.progress import Progress
 
 
@@ -29,7 +30,7 @@ def read_bundle_request(
     progress.env, progress.pod = given.env, pod_container(bundle.spec)
     settings = _settings_for(given, config)
     progress.log_file = settings.log_file
-    progress.requested = read_requested(given, settings, progress.warnings)
+    progress.requested = _read_for_this_host(given, settings, progress.warnings)
     if progress.requested.is_empty:
         return settings, progress.requested
     from gpu_runtime.oci.names import container_name
@@ -54,6 +55,20 @@ def settings_for_pods(settings: Settings) -> Settings:
     return settings._replace(sharing_policy="shared")
 
 
+def _read_for_this_host(given: RequestInput, settings: Settings, warnings: list[str]) -> Requested:
+    """Reads the request. On a host with no AMD GPU, AMD's variables are ignored, whatever they say.
+
+    Images and Compose files that serve several kinds of host set them, and must start on this one too.
+    """
+    if variables := amd_variables(given.env, settings):
+        from gpu_runtime.node.vendors import has_amd_gpu
+
+        if not has_amd_gpu(settings):
+            warnings.append(f"{' and '.join(variables)} is ignored, because this host has no AMD GPU.")
+            return read_requested(given, settings, warnings, with_amd=False)
+    return read_requested(given, settings, warnings)
+
+
 def _as_count(request: Request, env: dict[str, str]) -> Request:
     """Reads the indices 0 to N-1 as any:N. A monitor keeps its indices: it wants to see busy GPUs."""
     keys = [device_id.key for device_id in request.ids]
@@ -70,7 +85,7 @@ def _settings_for(given: RequestInput, config: str) -> Settings:
     except (Refusal, ImportError):
         most_open = default_settings()._replace(accept_volume_mounts=True)
         try:
-            if read_requested(given, most_open, []).is_empty:
+            if _read_for_this_host(given, most_open, []).is_empty:
                 return most_open
         except Refusal:
             pass  # it is asking, however badly

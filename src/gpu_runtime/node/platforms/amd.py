@@ -195,7 +195,7 @@ def _no_driver(root: str) -> Refusal:
         )
     return Refusal(
         "this host has no AMD GPU",
-        cure="Unset AMD_VISIBLE_DEVICES, or set it to void.",
+        cure="Use a host for which `lspci -d 1002:` lists one.",
         code="node.no-gpu",
     )
 
