@@ -93,9 +93,18 @@ def test_a_cdi_spec_gives_the_same_nodes_and_doctor_names_each_fault(node, launc
 
     shutil.rmtree(node.root / "sys/class/kfd/kfd/topology/nodes/8")  # as when it is split in another way
     (node.root / "dev/kfd").unlink()
-    assert {"cdi.stale", "platform.warning"} <= findings(launcher).keys()
+    assert {("cdi.stale", "failure"), ("platform.warning", "warning")} <= findings(launcher).items()
     shutil.rmtree(node.root / "sys/module/amdgpu")
     assert failures(findings(launcher)) == {"platform.no-driver"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.private
+def test_doctor_offers_nothing_of_nvidias_on_a_host_without_its_gpus(node, launcher):
+    (node.root / "etc/systemd/system").mkdir(parents=True, exist_ok=True)
+    (node.root / "etc/systemd/system/gpu-runtime.service").write_text("[Service]\n")
+    report = launcher.ctl("doctor").stdout
+    assert "--device amd.com/gpu=" in report and "the node service is not needed" in report
 
 
 @pytest.mark.private

@@ -55,7 +55,7 @@ def no_driver(settings: Settings, not_loaded_because: str) -> Refusal:
     if not holders:
         return Refusal(
             f"{missing}, and this host has no NVIDIA GPU on its PCI bus",
-            cure="Use a GPU host. To start a container without a GPU, set NVIDIA_VISIBLE_DEVICES=void.",
+            cure="Use a host that has one. To start a container without a GPU, set NVIDIA_VISIBLE_DEVICES=void.",
             code="node.no-hardware",
         )
     if others := sorted(set(holders.values()) - {"", "nvidia"}):

@@ -8,7 +8,6 @@ import subprocess
 from collections.abc import Iterator
 
 from gpu_runtime.base.errors import Refusal, listed, reason
-from gpu_runtime.cdi import generate
 from gpu_runtime.cdi.registry import load_registry
 from gpu_runtime.config.keys import KEYS
 from gpu_runtime.config.load import NVIDIA_CONFIG, read_config
@@ -170,24 +169,25 @@ def _log_file_faults(log: str) -> Iterator[Finding]:
 def check_cdi(host: Host) -> Iterator[Finding]:
     """Checks that the CDI specs are valid, and still true of this node."""
     registry = load_registry(host.settings.cdi_spec_dirs)
+    kind = host.vendors[0].kind
     if not registry.specs and not registry.broken:
-        yield ok("cdi.none", f"no specs, so `--device {generate.KIND}=...` is not offered")
+        yield ok("cdi.none", f"no specs, so `--device {kind}=...` is not offered")
         return
     verdicts = check_specs(without_caches(host.settings), [])
     if sound := [verdict.path for verdict in verdicts if verdict.status == "ok"]:
         yield ok("cdi.ok", f"{listed(sound)}: true of this node")
-    has_gpu_spec = any(spec["kind"] == generate.KIND for spec in registry.specs.values())
+    has_gpu_spec = any(spec["kind"] == kind for spec in registry.specs.values())
     for verdict in verdicts:
         if not os.access(verdict.path, os.R_OK) and os.path.exists(verdict.path):
             yield skipped("cdi.unseen", f"cannot read {verdict.path}", "Run doctor as root.")
         elif verdict.status != "ok":
-            yield _spec_finding(verdict, has_gpu_spec)
+            yield _spec_finding(verdict, kind, has_gpu_spec)
 
 
-def _spec_finding(verdict: Verdict, has_gpu_spec: bool) -> Finding:
+def _spec_finding(verdict: Verdict, gpu_kind: str, has_gpu_spec: bool) -> Finding:
     """Words what is wrong with a spec. It is a failure only if it stops GPU containers."""
     # The device plugin's kind is k8s.device-plugin.nvidia.com/gpu.
-    is_gpu_kind = f".{verdict.kind}".endswith(f".{generate.KIND}")
+    is_gpu_kind = f".{verdict.kind}".endswith(f".{gpu_kind}")
     # A file too damaged to have a kind may be the GPUs' spec, unless another is.
     for_gpus = is_gpu_kind or (not verdict.kind and not has_gpu_spec)
     cause = f"{verdict.path} is {verdict.status}: {listed(verdict.problems)}"

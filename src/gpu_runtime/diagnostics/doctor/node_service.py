@@ -28,6 +28,10 @@ def check_service(host: Host) -> Iterator[Finding]:
         yield warning("service.no-answer", cause, "Read its log, and restart it.", f"journalctl -u {_UNIT}")
     elif report or record.is_kept(host_root):  # `cdi watch` has no socket
         yield ok("service.ok", "the node service runs")
+    elif (vendor := host.vendors[0]).only_nodes:
+        yield ok(
+            "service.none", f"the node service is not needed, since it does not watch {vendor.name}'s GPUs"
+        )
     elif _has_unit(host_root):
         yield warning(
             "service.not-running",
