@@ -89,10 +89,11 @@ def machine(boot, rpm):
         yield machine
 
 
-def transact(machine, arguments):
+def transact(machine, arguments, *, warning=""):
     """rpm succeeds although a scriptlet has failed, so its words are checked too."""
     said = machine.sh(f"{RPM} {arguments}")
-    assert not re.search("warning|not found|failed|Traceback", said), said
+    assert not re.search("not found|failed|Traceback", said), said
+    assert warning in said if warning else "warning" not in said, said
 
 
 def test_it_installs_grants_a_gpu_upgrades_and_is_erased(machine, rpm, next_rpm, stand_in, node, start):
@@ -119,7 +120,7 @@ def test_it_installs_grants_a_gpu_upgrades_and_is_erased(machine, rpm, next_rpm,
 
     machine.sh(f"systemctl enable --now {UNIT} || ! journalctl -u {UNIT}")
     machine.sh("cp /usr/bin/sleep /tmp/dockerd; /tmp/dockerd 1d >/dev/null 2>&1 &")
-    transact(machine, "--erase gpu-runtime")
+    transact(machine, "--erase gpu-runtime", warning="stays, since a running container uses it")
     assert machine.path(DOCKER).read_text() == DOCKER_BEFORE
     assert machine.path(CONFIG).read_text() == before[CONFIG]
     assert not machine.exists(PRIVATE)

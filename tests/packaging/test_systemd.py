@@ -116,7 +116,9 @@ def test_the_service_loads_modules_makes_nodes_and_follows_the_driver(machine, n
     machine.sh(f"systemctl stop {UNIT}")
     assert machine.sh(f"systemctl show --value -p Result -p NRestarts {UNIT}").split() == ["success", "0"]
     journal = machine.sh(f"journalctl --sync; journalctl --output=cat _SYSTEMD_UNIT={UNIT}")
-    assert {json.loads(line)["level"] for line in journal.splitlines()} == {"info"}, journal
+    # The service may look between the old driver's unloading and the new one's loading.
+    lines = [line for line in journal.splitlines() if "driver is not loaded" not in line]
+    assert {json.loads(line)["level"] for line in lines} == {"info"}, journal
 
 
 def test_the_service_runs_from_installation_to_removal(machine, deb):
