@@ -4,7 +4,9 @@
     release.install({"pools": {"default": {"service": "dra"}}})
     release.pod("gpu-dra-driver", "gpu-a").describe()
 
-The only values that a Fleet needs are those that say where its simulated hardware is.
+The only values that a Fleet needs are those that say where its simulated hardware is. To change MIG instances, a
+service's DaemonSet must also be patched to mount the host's HARDWARE, writable, at its node's `root`. For that, and for
+faults, set `runtime.keep-driver` to false: a kept driver gives pods a copy of the simulated state, which never changes.
 """
 
 import subprocess

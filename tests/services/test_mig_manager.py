@@ -27,6 +27,7 @@ def test_a_failure_is_explained_and_a_mended_file_or_an_ended_claim_lets_it_go_o
     wait_for(lambda: state(site) == "failed" and "do not fit" in str(site.api.events_of("MigLayoutFailed")))
     write(2)
     wait_for(lambda: state(site) == "success" and len(site.api.devices()) == 2)
+    wait_for(lambda: "It changed GPU 0." in str(site.api.events_of("MigLayoutApplied")))
 
     claim = site.api.allocate("gpu-0-mig-3g20gb-9-0")
     assert site.refusal(claim) == ""

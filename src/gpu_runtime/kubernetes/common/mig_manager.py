@@ -125,9 +125,8 @@ class MigManager:
                 # So that what has gone is not offered again, and `success` does not come long before the new resources.
                 self._look()
         if changed:
-            message = (
-                f"the MIG layout {quoted(name)} is applied. GPUs changed: {', '.join(map(str, changed))}."
-            )
+            gpus = ", ".join(f"GPU {index}" for index in changed)
+            message = f"the MIG layout {quoted(name)} is applied. It changed {gpus}."
             self._events.record("MigLayoutApplied", message, warning=False)
 
     def _withdraw(self, state: NodeState, changes: Sequence[Change], until: contextlib.ExitStack) -> None:
