@@ -246,12 +246,19 @@ def _build_once(request, _built, session_dir, workdir):
 
 
 @pytest.fixture
-def node(request, _build_once, build_tools):
+def node(request, _build_once, _built, build_tools):
     from gpu_runtime.simulator import build_node
 
     marker = request.node.get_closest_marker("node") or pytest.mark.node().mark
     options = {"profile": marker.args[0] if marker.args else "dgx-a100", **marker.kwargs}
-    return _build_once(repr(options), lambda directory: build_node(directory, **options))
+    node = _build_once(repr(options), lambda directory: build_node(directory, **options))
+    is_shared = _built.get(repr(options)) is node
+    gpus = node.gpus if is_shared else None
+    yield node
+    if is_shared and node.gpus != gpus:
+        del _built[
+            repr(options)
+        ]  # the test should have been `private`, and later ones must not suffer for it
 
 
 @pytest.fixture

@@ -82,6 +82,9 @@ def test_an_interrupted_start_dies_of_the_signal_with_no_traceback(fake_runc_lau
     bundle = make_bundle(env=asking_for("0"))
     command = (fake_runc_launcher.path, "create", "--bundle", bundle.path, bundle.id)
 
-    result = Caller().run(strace, "-o", "/dev/null", "-e", "inject=/^symlink:signal=INT:when=1", *command)
+    # A shell's background job, as the tests may be, ignores the signal.
+    interrupting = ("env", "--default-signal=INT", strace, "-e", "inject=/^symlink:signal=INT:when=1")
+
+    result = Caller().run(*interrupting, "-o", "/dev/null", *command)
 
     assert (result.returncode, result.stderr) == (-signal.SIGINT, "")

@@ -15,6 +15,7 @@ from gpu_runtime.config.load import find_config
 from gpu_runtime.diagnostics.doctor.host import read_host
 from gpu_runtime.linux.files import under
 from gpu_runtime.node import platforms, procfs
+from gpu_runtime.node.platforms import amd
 
 
 @pytest.fixture(scope="package")
@@ -22,7 +23,13 @@ def config():
     """The configuration in force. Any sign of a GPU counts, since a broken driver must not pass for none."""
     host = read_host(find_config())
     root = host.settings.host_root
-    has_platform = any(platform.is_present(host.settings) for platform in platforms.PLATFORMS)
-    if not (has_platform or procfs.pci_gpus(root) or os.path.exists(under(root, "/dev/nvidiactl"))):
+    signs = (
+        platforms.choose_platform(host.settings) is not platforms.USUAL,
+        procfs.driver_version(root),
+        procfs.pci_gpus(root),
+        os.path.exists(under(root, "/dev/nvidiactl")),
+        amd.is_bound(root),
+    )
+    if not any(signs):
         pytest.skip("there is no GPU")
     return host.config

@@ -113,6 +113,7 @@ def test_a_spec_written_in_a_container_has_the_hosts_paths(node, start, workdir)
     assert edits["deviceNodes"][0]["hostPath"] == "/run/nvidia/driver/dev/nvidiactl"
 
 
+@pytest.mark.private
 @pytest.mark.node("h100-mig")
 def test_each_mig_strategy(node, kubelet, start, configure):
     plugin = start()

@@ -79,7 +79,9 @@ class SimulatedNode:
     @property
     def majors(self) -> dict[str, int]:
         """The device majors by their names in /proc/devices, whether or not the module is loaded."""
-        return load_state(self.root).majors
+        state = load_state(self.root)
+        has_amd = bool(PROFILES[state.profile].amd)
+        return {name: major for name, major in state.majors.items() if name != "kfd" or has_amd}
 
     def nvml_init_count(self) -> int:
         """How many times nvmlInit was called outside containers, with success or not."""
