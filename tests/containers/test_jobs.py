@@ -69,6 +69,7 @@ def test_each_of_a_users_jobs_gets_its_own_gpus_from_enroot(node, launcher, call
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.matrix
 def test_a_job_and_the_host_do_not_hear_of_each_other(node, attempt, version):
     job = job_with(node, [2, 5], version)
 

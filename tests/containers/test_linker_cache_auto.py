@@ -360,6 +360,7 @@ def last_choice(launcher):
 @pytest.mark.parametrize(
     "by_way", [*BY_OUR_WAYS, pytest.param(by_container_cli, marks=pytest.mark.exhaustive)]
 )
+@pytest.mark.matrix
 def test_each_way_in_merges_until_the_cache_is_stale(launcher, runtime, run_container, cuda_image, by_way):
     if by_way is by_container_cli:
         take_nvidias_names(launcher)

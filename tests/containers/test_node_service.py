@@ -78,6 +78,7 @@ def test_with_the_service_no_start_asks_nvml_and_failed_gpus_are_refused(node, s
     assert attempt("1:0") == attempt(node.gpus[1].mig_devices[1].uuid) == {1}
 
 
+@pytest.mark.exhaustive
 def test_a_gpu_that_hangs_nvml_does_not_delay_the_fault_of_another(node, roots_launcher, serve):
     roots_launcher.configure({"nvml-timeout": 3600})
     service = serve()
@@ -91,6 +92,7 @@ def test_a_gpu_that_hangs_nvml_does_not_delay_the_fault_of_another(node, roots_l
 
 
 @pytest.mark.parametrize("ending", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
+@pytest.mark.matrix
 def test_a_start_is_right_when_mig_changes_behind_the_services_back(node, serve, attempt, ending):
     service = serve()
     service.process.send_signal(ending)
@@ -151,6 +153,7 @@ def test_a_record_that_others_could_have_written_is_not_believed(node, serve, at
 
 
 @WITH_VERDICTS
+@pytest.mark.exhaustive
 def test_the_drivers_verdict_takes_a_gpu_out_and_a_reset_brings_it_back(node, serve, attempt):
     service = serve("--interval=0.1")
     node.inject_xid(0, 94)
@@ -171,6 +174,7 @@ def test_the_drivers_verdict_takes_a_gpu_out_and_a_reset_brings_it_back(node, se
     assert serve().events("unhealthy") == [] and attempt("0,2") == {0, 2}
 
 
+@pytest.mark.exhaustive
 def test_an_xid_of_one_instance_leaves_its_neighbours_in_service(node, serve, attempt):
     service, struck = serve("--interval=0.1"), node.gpus[1].mig_devices[1]
     node.inject_xid(1, 48, struck.gpu_instance, struck.compute_instance)
@@ -180,6 +184,7 @@ def test_an_xid_of_one_instance_leaves_its_neighbours_in_service(node, serve, at
 
 
 @pytest.mark.rootless
+@pytest.mark.exhaustive
 def test_with_no_service_roots_commands_find_show_and_clear_a_fault(node, roots_launcher, attempt):
     assert attempt("2") == {2}
     node.inject_xid(2, 48)
@@ -203,6 +208,7 @@ def test_undrain_does_not_overrule_the_driver(node, roots_launcher, attempt):
 
 
 @pytest.mark.rootless
+@pytest.mark.exhaustive
 def test_a_drain_holds_for_every_user_until_undrain(node, roots_launcher, serve, attempt):
     service = serve("--interval=0.1")
     assert roots_launcher.ctl("drain", "0", node.gpus[1].bus_id, "--reason", "fan %s {}").returncode == 0
@@ -218,6 +224,7 @@ def test_a_drain_holds_for_every_user_until_undrain(node, roots_launcher, serve,
 
 
 @WITH_VERDICTS
+@pytest.mark.exhaustive
 def test_the_service_asks_nothing_about_a_drained_gpu_until_it_changes(node, roots_launcher, serve, attempt):
     roots_launcher.configure({"nvml-timeout": 3600})
     service = serve("--interval=0.1", "--health-quiet-period=0")
@@ -240,6 +247,7 @@ def test_the_service_asks_nothing_about_a_drained_gpu_until_it_changes(node, roo
 
 
 @pytest.mark.node("rtx3050")
+@pytest.mark.exhaustive
 def test_with_no_gpu_left_cdis_all_starts_no_container_without_one(node, launcher, runtime, refuse):
     launcher.ctl("drain", "0")
     publish_cdi_spec(launcher)

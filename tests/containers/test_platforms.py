@@ -61,6 +61,7 @@ def findings(launcher, *flags):
 
 
 @on(*NODES, quick=("wsl2", "thor-dgpu"))
+@pytest.mark.matrix
 def test_each_way_in_gives_exactly_a_gpus_nodes_and_libraries_that_load(
     profile, node, launcher, runtime, run_container
 ):

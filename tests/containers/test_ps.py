@@ -148,6 +148,7 @@ def test_sharing_ends_when_one_holder_is_killed(ps, run_container, node, runtime
 
 @pytest.mark.node("h100-mig")
 @pytest.mark.private
+@pytest.mark.exhaustive
 def test_mig_devices_are_told_apart_and_outlive_their_gpus(ps, run_container, node):
     a, b, c, part, whole = (
         run_container(env=asking_for(name)).id for name in ("1:0", "1:1", "1:1", "3:0", "3")

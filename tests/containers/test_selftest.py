@@ -51,6 +51,7 @@ def write_script(path, body):
 
 
 @pytest.mark.node("h100-mig")
+@pytest.mark.exhaustive
 def test_on_a_simulated_node_it_says_that_no_kernel_ran(node, launcher, workdir):
     result = launcher.ctl("selftest", "--report", workdir / "report.json")
 

@@ -54,6 +54,7 @@ def test_a_cancelled_start_hands_the_query_to_one_waiter(node, begin):
     assert node.nvml_init_count() == 2
 
 
+@pytest.mark.exhaustive
 def test_only_so_many_ask_at_once_and_the_rest_follow(node, begin):
     assert statuses([begin("0")]) == [0]
     node.set_fault(None, "hang")

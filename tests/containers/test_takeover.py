@@ -68,6 +68,7 @@ def host(tmp_path):
 
 
 @pytest.mark.private
+@pytest.mark.exhaustive
 def test_a_job_that_relied_on_the_toolkits_leniency_goes_on_working(launcher, run_container, refuse):
     job = asking_for("0", "utility") | {"NVIDIA_REQUIRE_CUDA": "cuda>=12.8"}
     assert "cuda>=12.8" in refuse(env=job).message
@@ -121,6 +122,7 @@ def test_the_takeover_converts_config_toml_once_and_says_so(host):
         ),
     ],
 )
+@pytest.mark.matrix
 def test_only_what_the_toolkit_ignored_and_nobody_set_is_loosened(host, version, toml, yaml, values):
     if version:
         put_toolkit(host.bin_dir, version)

@@ -239,6 +239,7 @@ def test_prepare_follows_a_driver_that_is_replaced(node, site):
 
 @pytest.mark.private
 @pytest.mark.node("h100-mig")
+@pytest.mark.exhaustive
 def test_slices_follow_deletion_mig_and_faults(node, site):
     driver = site.start("--health-quiet-period=0.1")
     api, devices = site.api, site.api.devices()
@@ -327,6 +328,7 @@ def test_it_and_the_device_plugin_never_offer_the_same_gpu(node, site, kubelet, 
 
 
 @pytest.mark.node("h100-mig")
+@pytest.mark.exhaustive
 def test_the_plugin_leaves_out_the_gpus_that_claims_still_have(node, site, kubelet, start):
     site.plugin_dir = kubelet.directory
     driver = site.start()
@@ -390,6 +392,7 @@ def test_the_driver_leaves_out_the_gpus_that_a_plugins_pods_still_have(node, sit
     ("cut", "words"),
     [pytest.param(None, "check --kubelet-root-dir", marks=pytest.mark.exhaustive), (-3, "cannot be read")],
 )
+@pytest.mark.exhaustive
 def test_a_gpu_that_may_be_in_use_is_not_offered(node, site, cut, words):
     path = write_checkpoint(site, a=[node.gpus[0].uuid])
     path.write_bytes(path.read_bytes()[:cut])

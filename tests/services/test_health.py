@@ -16,6 +16,7 @@ pytestmark = pytest.mark.private
 QUICK = "--health-quiet-period=0.3"
 
 
+@pytest.mark.exhaustive
 def test_a_transient_fault_ends_and_a_fatal_one_lasts_until_a_reboot(node, kubelet, start, workdir):
     plugin = start(QUICK)
     harmless, transient, fatal = (gpu.uuid for gpu in node.gpus[:3])
@@ -109,6 +110,7 @@ def watched_gpus(node):
 
 
 @pytest.mark.node("dgx-a100", gpu_count=3, driver_version="570.86.15")
+@pytest.mark.exhaustive
 def test_the_plugin_follows_drains_the_drivers_verdict_and_the_hosts_faults(node, kubelet, start):
     def ctl(*arguments):
         env = {"GPU_RUNTIME_CONFIG": str(node.config)}

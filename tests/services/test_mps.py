@@ -152,6 +152,7 @@ def test_clients_are_spared_while_the_control_program_is_missing(node, mps):
     assert pid_of(root.pipe_on_host("a")) == pid
 
 
+@pytest.mark.exhaustive
 def test_a_claim_gets_its_daemon_or_its_interval_until_it_is_unprepared(node, site, mps):
     driver = site.start(mps.flag)
     names = [name_of(gpu) for gpu in node.gpus]

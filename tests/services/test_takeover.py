@@ -44,6 +44,7 @@ def test_closing_leaves_anothers_socket_and_nothing_of_ours(workdir, other_liste
         pytest.param("ours-first", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.matrix
 def test_the_other_plugin_serves_on_when_ours_stops(kubelet, start, order):
     ours = None if order == "theirs-first" else start()
     theirs = other_plugin.serve(kubelet.directory)

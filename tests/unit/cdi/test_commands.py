@@ -99,6 +99,7 @@ def test_generate_does_not_write_beside_a_spec_that_it_would_cancel(cdi, path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.exhaustive
 def test_watch_follows_a_late_driver_an_upgrade_mig_and_an_unload(cdi, node, path):
     node.load_driver(None)
     env = os.environ | {"GPU_RUNTIME_CONFIG": str(node.config)}

@@ -12,6 +12,7 @@ def simulated(ctl):
     return SimulatedNode.open(ctl.directory / "node")
 
 
+@pytest.mark.exhaustive
 def test_a_node_with_two_models_is_labelled_by_the_more_numerous(ctl, simulated):
     result = ctl.run("labels")
     assert {
