@@ -90,7 +90,8 @@ def test_list_has_the_same_and_both_go_on_without_the_service(node, service, run
     assert [row["container"]["name"] for row in first["holders"]] == ["train"]
     *_, state, used, utilization, users = ctl("list").stdout.splitlines()[2].split()
     assert (state, used, utilization) == ("held", "1024MiB", "85%") and "/train,root/" in users
-    assert [row["NOTES"] for row in table(ctl("ps").stdout) if row["NAME"] == "watch"] == ["no-hold,free"]
+    notes = [row["NOTES"] for row in table(ctl("ps").stdout) if row["NAME"] == "watch"]
+    assert notes == ["monitor,no-hold,free"]
 
     service.stop()
 

@@ -94,6 +94,8 @@ def test_a_fault_of_an_instance_withdraws_it_and_all_that_would_overlap_it(node,
     site.start(*DYNAMIC)
     assert site.refusal(site.api.allocate(MEDIUM)) == ""
     (device,) = node.gpus[0].mig_devices
+    # Until the driver watches the new instance, which the label shows, its XID counts against the whole GPU.
+    wait_for(lambda: site.api.labels().get("nvidia.com/mig-2g.10gb.count"))
 
     node.inject_xid(0, 48, device.gpu_instance, device.compute_instance)
     wait_for(lambda: MEDIUM not in site.api.devices())

@@ -70,13 +70,13 @@ def test_a_plugin_offers_nothing_while_the_hosts_runtime_is_broken(kubelet, site
     plugin = start_reporting("--host-mount=/", "--runtime-path", launcher.path)
     launcher.configure({"kubernetes": {"allocation-policy": "enforced"}})
     assert "enforced" in wait_for_condition(site, "GPUProblem", "True", "InvalidConfiguration")
-    assert len(kubelet.unhealthy()) == 2
+    wait_for(lambda: len(kubelet.unhealthy()) == 2)
     assert (plugin.metric("ready"), plugin.metric("config_valid")) == (0, 0)
     assert plugin.metric("node_problem", code="configuration.invalid") == 1
 
     launcher.configure({"kubernetes": {}})
     wait_for(lambda: site.api.events_of("GPUsRestored"))
-    assert (kubelet.unhealthy(), plugin.metric("ready")) == (set(), 1)
+    wait_for_value(lambda: (kubelet.unhealthy(), plugin.metric("ready")), (set(), 1))
 
 
 @pytest.mark.exhaustive
