@@ -256,9 +256,8 @@ def node(request, _build_once, _built, build_tools):
     gpus = node.gpus if is_shared else None
     yield node
     if is_shared and node.gpus != gpus:
-        del _built[
-            repr(options)
-        ]  # the test should have been `private`, and later ones must not suffer for it
+        # The test should have been `private`, and later ones must not suffer for it.
+        del _built[repr(options)]
 
 
 @pytest.fixture

@@ -89,11 +89,13 @@ def machine(boot, rpm):
         yield machine
 
 
-def transact(machine, arguments, *, warning=""):
+def transact(machine, arguments, *, warnings=()):
     """rpm succeeds although a scriptlet has failed, so its words are checked too."""
     said = machine.sh(f"{RPM} {arguments}")
     assert not re.search("not found|failed|Traceback", said), said
-    assert warning in said if warning else "warning" not in said, said
+    unexpected = [line for line in said.splitlines() if not any(words in line for words in warnings)]
+    assert "warning" not in "\n".join(unexpected), said
+    assert all(words in said for words in warnings), said
 
 
 def test_it_installs_grants_a_gpu_upgrades_and_is_erased(machine, rpm, next_rpm, stand_in, node, start):
@@ -120,7 +122,8 @@ def test_it_installs_grants_a_gpu_upgrades_and_is_erased(machine, rpm, next_rpm,
 
     machine.sh(f"systemctl enable --now {UNIT} || ! journalctl -u {UNIT}")
     machine.sh("cp /usr/bin/sleep /tmp/dockerd; /tmp/dockerd 1d >/dev/null 2>&1 &")
-    transact(machine, "--erase gpu-runtime", warning="stays, since a running container uses it")
+    what_stays = ("may still call these", "only once another CDI spec", "since a running container uses it")
+    transact(machine, "--erase gpu-runtime", warnings=what_stays)
     assert machine.path(DOCKER).read_text() == DOCKER_BEFORE
     assert machine.path(CONFIG).read_text() == before[CONFIG]
     assert not machine.exists(PRIVATE)

@@ -117,13 +117,13 @@ def test_configuration_keys_with_their_defaults_and_meanings(host):
     def facts():
         for name in (*files, host.config.name):
             for key, setting in json.loads(host.ctl("config", name, "--json"))["settings"].items():
+                value = setting["value"]
                 # The one default that has changed: `auto` finds every library that `ldconfig` does.
-                value = (
-                    "a default" if key == "linker-cache" and name != "every-key.yaml" else setting["value"]
-                )
+                if (key, value) == ("linker-cache", "auto") and name != "every-key.yaml":
+                    value = "ldconfig"
                 yield f"{name}: {key} = {json.dumps(value)}"
 
-    known = ["empty.yaml: keep-driver = false", 'every-key.yaml: linker-cache = "ldconfig"']
+    known = ["empty.yaml: keep-driver = false", 'every-key.yaml: ldconfig = "/sbin/ldconfig"']
     assert_nothing_goes(host, facts, among_them=known)
 
 
